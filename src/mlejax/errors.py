@@ -1,0 +1,32 @@
+"""The exception and the warning that users meet, and the phrases their messages share."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+
+class InputError(ValueError):
+    """A faulty function, table or option. The message names it and says what to do."""
+
+
+class FitWarning(UserWarning):
+    """A fit has problems. `Fit.problems` holds the same messages as records."""
+
+
+def listing(items: Sequence[object] | np.ndarray, limit: int = 10) -> str:
+    """``a, b, c``, cut short as ``a, b and 7 more``."""
+    shown = ", ".join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def row_listing(rows: Sequence[int] | np.ndarray) -> str:
+    """``rows 4, 9, 17, counted from 0``."""
+    return f"{'row' if len(rows) == 1 else 'rows'} {listing(rows)}, counted from 0"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """`` Did you mean 'x'?`` for the nearest known name, or nothing if none is near."""
+    by_folded = {option.strip().casefold(): option for option in known}
+    close = difflib.get_close_matches(name.strip().casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[close[0]]!r}?" if close else ""
