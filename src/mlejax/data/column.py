@@ -1,0 +1,118 @@
+"""One array of data on its way in, with what is known of its gaps and labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from mlejax.errors import InputError
+
+
+def widened(dtype: Any) -> np.dtype:
+    """The type in which stored values reach the function: float64, int64 or bool."""
+    kind = np.dtype(dtype).kind
+    return np.dtype(bool if kind == "b" else np.int64 if kind in "iu" else np.float64)
+
+
+@dataclass(frozen=True)
+class Column:
+    """Nulls are held in a mask, so that integers are still integers once those rows are gone."""
+
+    name: str  # as messages call it: "column 'age'"
+    values: Any  # numbers, or positions in `levels`
+    nulls: np.ndarray | None = None
+    levels: tuple = ()
+    kind: str = "number"  # or "text", "categorical", "date"
+    labels: tuple[str, ...] | None = None  # of a matrix's columns
+    offsets: np.ndarray | None = None  # where each dataset starts, if several are joined
+
+    def take(self, rows: Any) -> "Column":
+        nulls = None if self.nulls is None else self.nulls[rows]
+        return replace(self, values=self.values[rows], nulls=nulls)
+
+    def reshape(self, shape: tuple[int, ...]) -> "Column":
+        nulls = None if self.nulls is None else self.nulls.reshape(shape)
+        return replace(self, values=self.values.reshape(shape), nulls=nulls)
+
+    def missing_rows(self) -> np.ndarray:
+        """Which rows hold a null or a NaN."""
+        gaps = self.values != self.values
+        if self.nulls is not None:
+            gaps |= self.nulls
+        return np.asarray(gaps.any(axis=tuple(range(1, gaps.ndim))))
+
+    def filled(self) -> Any:
+        """The values, as float64 with NaN if any is null."""
+        if self.nulls is None or not self.nulls.any():
+            return self.values
+        return np.where(self.nulls, np.nan, self.values.astype(np.float64, copy=False))
+
+    def used_levels(self) -> tuple:
+        codes = self.values.ravel() if self.nulls is None else self.values[~self.nulls]
+        return tuple(self.levels[code] for code in np.flatnonzero(np.bincount(codes)))
+
+    def recoded(self, levels: tuple) -> "Column":
+        """The same labels as positions in `levels`, which holds all that are used."""
+        if levels == self.levels:
+            return self
+        position = {level: code for code, level in enumerate(levels)}
+        codes = np.array([position.get(level, 0) for level in self.levels] or [0])
+        return replace(self, values=codes[self.values], levels=levels)
+
+
+def concatenate(parts: Sequence[Column]) -> Column:
+    """The rows of `parts`, one after another. Parts with no value have no say in the type."""
+    typed = [p for p in parts if p.values.size and (p.nulls is None or not p.nulls.all())]
+    typed = typed or [parts[0]]
+    first = typed[0]
+    if len({(p.kind == "number", p.values.shape[1:], p.labels) for p in typed}) > 1:
+        raise InputError(f"The parts of {first.name} differ in their type or their columns.")
+    if any(p.levels != first.levels for p in typed):
+        levels = tuple(sorted({level for p in typed for level in p.levels}))
+        parts = [p.recoded(levels) if p.levels else p for p in parts]
+        first = replace(first, levels=levels)
+    parts = [p for p in parts if len(p.values)] or [first]
+    dtype = np.result_type(*{p.values.dtype for p in typed})
+    values = np.concatenate([p.values for p in parts], dtype=dtype, casting="unsafe")
+    has_nulls = any(p.nulls is not None for p in parts)
+    nulls = np.concatenate([_nulls(p) for p in parts]) if has_nulls else None
+    return replace(first, values=values, nulls=nulls)
+
+
+def side_by_side(name: str, parts: dict[str, Column]) -> Column:
+    """A labelled matrix: a view if the columns already lie in one block, otherwise one copy."""
+    columns = list(parts.values())
+    first = columns[0]
+    for column in columns:
+        if column.values.shape != first.values.shape or column.values.ndim == 0:
+            raise InputError(
+                f"The columns of {name} must be equally long, but {first.name} has shape "
+                f"{first.values.shape} and {column.name} has shape {column.values.shape}."
+            )
+    arrays = [column.values for column in columns]
+    nulls = None
+    if any(column.nulls is not None for column in columns):
+        nulls = np.stack([_nulls(column) for column in columns], axis=-1)
+    if not all(isinstance(array, np.ndarray) for array in arrays):
+        xp = next(a for a in arrays if not isinstance(a, np.ndarray)).__array_namespace__()
+        values = xp.stack([a.astype(widened(a.dtype)) for a in arrays], axis=-1)
+    elif (step := _common_step(arrays)) is not None:
+        shape, strides = (*arrays[0].shape, len(arrays)), (*arrays[0].strides, step)
+        values = as_strided(arrays[0], shape, strides, writeable=False)
+    else:
+        values = np.moveaxis(np.stack(arrays), 0, -1)
+    return Column(name, values, nulls, labels=tuple(parts), offsets=first.offsets)
+
+
+def _nulls(column: Column) -> np.ndarray:
+    return np.zeros(column.values.shape, bool) if column.nulls is None else column.nulls
+
+
+def _common_step(arrays: list[np.ndarray]) -> int | None:
+    """The bytes from each array to the next, if they are evenly spaced views of one buffer."""
+    if arrays[0].base is None or len({(id(a.base), a.dtype, a.strides) for a in arrays}) > 1:
+        return None
+    steps = set(np.diff([array.ctypes.data for array in arrays]).tolist())
+    return steps.pop() if len(steps) == 1 and min(steps) > 0 else None

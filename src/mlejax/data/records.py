@@ -1,0 +1,52 @@
+"""What the data stage is asked for, and what it hands to the later stages."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mlejax.data.formula import Formula
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Data marked by `shared`."""
+
+    value: Any
+
+
+def shared(x: Any) -> Shared:
+    """Mark data that has no rows of its own, or that all datasets of `fit_many` have in common.
+
+    Shared data reaches the function whole: it is never split, resampled or checked for NaN.
+    """
+    return x if isinstance(x, Shared) else Shared(x)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The data that a function needs, and the options that bear on it."""
+
+    arguments: Mapping[str, bool]  # data argument -> is it required?
+    keywords: Mapping[str, Any]
+    missing: str = "raise"
+    freq_weights: Any = None
+    sampling_weights: Any = None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A function's data as pytrees of arrays, still in their stored types (see `widened`)."""
+
+    arguments: dict[str, Any]
+    shared: frozenset[str] = frozenset()
+    columns: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    levels: dict[str, tuple] = field(default_factory=dict)  # nested ones as "data['g']"
+    weights: np.ndarray | None = None
+    weight_kind: str | None = None
+    kept: np.ndarray | None = None  # positions before dropping, counted from `offset`
+    offset: int = 0  # where this chunk starts in its stream
+    recipes: dict[str, Any] = field(default_factory=dict)  # column name, names or formula
+    formulas: dict[str, Formula] = field(default_factory=dict)
+    whole: str | None = None  # the argument that received all of the positional data

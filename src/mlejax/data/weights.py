@@ -1,0 +1,31 @@
+"""What makes weights unusable."""
+
+import numpy as np
+
+from mlejax.errors import InputError, row_listing
+
+ALL_ZERO = "All weights are zero, so there is nothing to fit."
+
+
+def weight_faults(weights: np.ndarray, kind: str | None) -> list[tuple[np.ndarray, str, str]]:
+    """For each fault: where it is, what it is, and what to do."""
+    faults = [
+        (np.isnan(weights), "missing", 'Fill them in, or pass missing="drop".'),
+        (np.isinf(weights), "infinite", "Correct them, or remove those rows."),
+        (weights < 0, "negative", "Weights must be zero or more."),
+    ]
+    if kind == "frequency":
+        advice = "freq_weights count repeated rows; for other weights use sampling_weights."
+        faults.append((weights != np.floor(weights), "not whole numbers", advice))
+    return faults
+
+
+def require_weights(
+    weights: np.ndarray, kind: str | None, kept: np.ndarray | None, offset: int = 0
+) -> None:
+    if weights.ndim != 1:
+        raise InputError(f"Weights need one value per row, but have shape {weights.shape}.")
+    for faulty, fault, advice in weight_faults(weights, kind):
+        if faulty.any():
+            rows = offset + (np.flatnonzero(faulty) if kept is None else kept[faulty])
+            raise InputError(f"Some {kind} weights are {fault} ({row_listing(rows)}). {advice}")
