@@ -84,13 +84,7 @@ def concatenate(parts: Sequence[Column]) -> Column:
 def side_by_side(name: str, parts: dict[str, Column]) -> Column:
     """A labelled matrix: a view if the columns already lie in one block, otherwise one copy."""
     columns = list(parts.values())
-    first = columns[0]
-    for column in columns:
-        if column.values.shape != first.values.shape or column.values.ndim == 0:
-            raise InputError(
-                f"The columns of {name} must be equally long, but {first.name} has shape "
-                f"{first.values.shape} and {column.name} has shape {column.values.shape}."
-            )
+    require_aligned(name, columns)
     arrays = [column.values for column in columns]
     nulls = None
     if any(column.nulls is not None for column in columns):
@@ -103,7 +97,19 @@ def side_by_side(name: str, parts: dict[str, Column]) -> Column:
         values = as_strided(arrays[0], shape, strides, writeable=False)
     else:
         values = np.moveaxis(np.stack(arrays), 0, -1)
-    return Column(name, values, nulls, labels=tuple(parts), offsets=first.offsets)
+    return Column(name, values, nulls, labels=tuple(parts), offsets=columns[0].offsets)
+
+
+def require_aligned(name: str, columns: list[Column]) -> None:
+    """Refuse columns that cannot be the columns of one matrix."""
+    first = columns[0]
+    for column in columns:
+        same_datasets = np.array_equal(np.asarray(column.offsets), np.asarray(first.offsets))
+        if column.values.shape != first.values.shape or not same_datasets or not first.values.ndim:
+            raise InputError(
+                f"The columns of {name} must have the same rows, but {first.name} has shape "
+                f"{first.values.shape} and {column.name} has shape {column.values.shape}."
+            )
 
 
 def _nulls(column: Column) -> np.ndarray:

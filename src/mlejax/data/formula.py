@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from mlejax.data.column import Column, widened
+from mlejax.data.column import Column, require_aligned, widened
 from mlejax.errors import InputError
+
+_ROWWISE = {"C", "I", "Q", "Treatment", "Sum", "Helmert", "Diff", "Poly", "where", "clip", "round"}
 
 
 @dataclass(frozen=True)
@@ -113,17 +115,14 @@ def design(formula: Formula, inputs: dict[str, Column]) -> tuple[Column, Formula
 def is_rowwise(call: str) -> bool:
     """Whether a function called in a formula is known to look at one row at a time."""
     name = re.sub(r"^np\.", "", call)
-    plain = "C I Q Treatment Sum Helmert Diff Poly where clip round abs exp10".split()
-    return name in plain or call.startswith("contr.") or isinstance(vars(np).get(name), np.ufunc)
+    return name in _ROWWISE or call.startswith("contr.") or isinstance(vars(np).get(name), np.ufunc)
 
 
 def _frame(formula: Formula, inputs: dict[str, Column]) -> tuple[Any, dict, dict]:
     """The inputs with stand-ins in their gaps, since formulaic codes a missing label as zeros."""
     import pandas as pd
 
-    if len({column.values.shape for column in inputs.values()}) > 1:
-        shapes = ", ".join(f"{name!r} {column.values.shape}" for name, column in inputs.items())
-        raise InputError(f"The columns of the formula {formula.text!r} differ in shape: {shapes}.")
+    require_aligned(f"the formula {formula.text!r}", list(inputs.values()))
     data, missing, stand_ins = {}, {}, dict(formula.stand_ins)
     for name, column in inputs.items():
         column = replace(column, values=np.asarray(column.values)).reshape((-1,))

@@ -57,6 +57,10 @@ class Reader:
     def __post_init__(self) -> None:
         self.table = as_table(self.data.value if isinstance(self.data, Shared) else self.data)
 
+    def require_rows(self) -> None:
+        if self.table is not None and self.table.length == 0:
+            raise InputError("The table is empty: it has no rows.")
+
     def named(self, name: str) -> Any:
         """The table's column as it is stored."""
         if self.table is None:
@@ -74,7 +78,7 @@ class Reader:
             value, name = self.named(value), f"column {value!r}"
         if isinstance(value, Shared):
             if not shared:
-                raise InputError(f"mle.shared must wrap a whole argument, not only its {name}.")
+                raise InputError(f"mle.shared must wrap a whole argument, not only {name}.")
             value = value.value
         if type(value) is np.ndarray and value.dtype.names is None:
             return to_column(value, name)
@@ -97,7 +101,7 @@ class Reader:
             return _is_listed(node) or (self.stacked and not shared and _holds_datasets(node))
 
         def leaf(path: Any, node: Any) -> Column:
-            where = f"{name}{jax.tree_util.keystr(path)}" if path else name
+            where = f"{jax.tree_util.keystr(path)} of {name}" if path else name
             return to_column(node, where) if type(node) is str else self.column(node, where, shared)
 
         if isinstance(value, np.ndarray):

@@ -36,6 +36,17 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Ragged:
+    """Datasets of unequal length: dataset `i` is ``values[offsets[i] : offsets[i + 1]]``."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+    def __getitem__(self, i: int) -> np.ndarray:
+        return self.values[self.offsets[i] : self.offsets[i + 1]]
+
+
+@dataclass(frozen=True)
 class Dataset:
     """A function's data as pytrees of arrays, still in their stored types (see `widened`)."""
 

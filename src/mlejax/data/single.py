@@ -10,9 +10,11 @@ from mlejax.data.column import Column
 from mlejax.data.formula import design
 from mlejax.data.gather import Inputs, Reader, gather
 from mlejax.data.labels import require_labels
-from mlejax.data.records import Dataset, Request
+from mlejax.data.records import Dataset, Ragged, Request
 from mlejax.data.weights import ALL_ZERO, require_weights
 from mlejax.errors import InputError, listing
+
+ALL_DROPPED = 'Every row has a missing value, so missing="drop" leaves nothing to fit.'
 
 
 def bind(data: Any, request: Request, fitted: Dataset | None = None) -> Dataset:
@@ -24,13 +26,12 @@ def bind(data: Any, request: Request, fitted: Dataset | None = None) -> Dataset:
     if fitted is not None:
         request = replace(request, keywords={**fitted.recipes, **request.keywords})
     reader = Reader(data)
-    if reader.table is not None and reader.table.length == 0:
-        raise InputError("The table is empty: it has no rows.")
+    reader.require_rows()
     inputs = gather(reader, request)
     if request.missing == "drop":
         inputs = drop_missing(inputs)
     if inputs.kept is not None and not len(inputs.kept):
-        raise InputError('Every row has a missing value, so missing="drop" leaves nothing to fit.')
+        raise InputError(ALL_DROPPED)
     arrays = [column for column in inputs.columns() if column.values.ndim]
     if arrays and not any(len(column.values) for column in arrays):
         raise InputError(f"The data is empty: {arrays[0].name} has no rows.")
@@ -63,7 +64,9 @@ def cannot_line_up(counts: list[str]) -> InputError:
 
 def encode(inputs: Inputs, fitted: Dataset | None = None) -> Dataset:
     """Turn labels into codes and formulas into matrices, as in `fitted` if that is given."""
-    columns, levels, formulas, arguments = {}, {}, {}, {}
+    columns: dict[str, tuple[str, ...]] = {}
+    levels: dict[str, tuple] = {}
+    formulas, arguments = {}, {}
 
     def row_number(row: int) -> int:
         return inputs.offset + (row if inputs.kept is None else int(inputs.kept[row]))
@@ -80,9 +83,7 @@ def encode(inputs: Inputs, fitted: Dataset | None = None) -> Dataset:
             levels[key] = column.levels
         if column.labels is not None:
             columns[key] = column.labels
-        values = column.filled()
-        is_count = type(values) is np.ndarray and not values.ndim and values.dtype.kind in "bi"
-        return values[()] if is_count else values
+        return _stored(column)
 
     for name, tree in inputs.arguments.items():
         if (formula := inputs.formulas.get(name)) is not None:
@@ -100,7 +101,7 @@ def encode(inputs: Inputs, fitted: Dataset | None = None) -> Dataset:
         inputs.shared,
         columns,
         levels,
-        None if inputs.weights is None else inputs.weights.filled(),
+        None if inputs.weights is None else _stored(inputs.weights),
         inputs.weight_kind,
         inputs.kept,
         inputs.offset,
@@ -108,6 +109,14 @@ def encode(inputs: Inputs, fitted: Dataset | None = None) -> Dataset:
         formulas,
         inputs.whole,
     )
+
+
+def _stored(column: Column) -> Any:
+    values = column.filled()
+    if column.offsets is not None:
+        return Ragged(np.asarray(values), column.offsets)
+    is_count = type(values) is np.ndarray and not values.ndim and values.dtype.kind in "bi"
+    return values[()] if is_count else values
 
 
 def _with_known_levels(column: Column, levels: tuple) -> Column:

@@ -59,5 +59,5 @@ def _frame(names: Any, fetch: Callable[[Any], Any], length: int) -> Table:
 def require_distinct(names: list[str], holder: str) -> None:
     if repeated := [repr(name) for name, count in Counter(names).items() if count > 1]:
         raise InputError(
-            f"{holder} has duplicate column names: {listing(repeated)}. Rename or remove the copies."
+            f"{holder} has duplicate column names: {listing(repeated)}. Rename or remove copies."
         )

@@ -1,0 +1,146 @@
+"""Where a stream's tables come from: Parquet files, an Arrow dataset, or a function."""
+
+import glob
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mlejax.data.table import as_table
+from mlejax.errors import InputError
+
+_BUFFER_BYTES = 2**16  # per column; without a buffer, Arrow reads whole row groups
+Tables = Iterator[tuple[str, Any]]  # each with a phrase that says where it is from
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Data that is read again on each pass. Made by `stream`."""
+
+    outline: Callable[[], Any]  # a table, perhaps empty, that has all the columns
+    tables: Callable[[list[str], int], Tables]  # one pass, given columns and rows per table
+
+
+def stream(source: Any) -> Stream:
+    """Data too large for memory, read a chunk at a time on each pass of the solver.
+
+    `source` is a Parquet file, folder or glob pattern, a list of these, an Arrow dataset, or a
+    function that returns a fresh iterator of tables. Every pass must give the same rows.
+    """
+    if isinstance(source, Stream):
+        return source
+    if callable(source):
+        return Stream(partial(_first_table, source), lambda *_: _function_tables(source))
+    if type(source).__module__.startswith("pyarrow._dataset") and hasattr(source, "scanner"):
+        return Stream(source.schema.empty_table, partial(_dataset_tables, source))
+    patterns = source if isinstance(source, list | tuple) else [source]
+    if not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
+        raise InputError(
+            f"Cannot stream this {type(source).__name__}: a fit reads its data many times, so a "
+            "one-shot iterator will not do. Give Parquet paths, an Arrow dataset, or a function "
+            "that returns a fresh iterator of tables."
+        )
+    if not patterns:
+        raise InputError("The stream is empty: the list of files has nothing in it.")
+    if find_spec("pyarrow") is None:
+        raise InputError('Reading Parquet needs pyarrow: pip install "mlejax[parquet]".')
+    paths = [path for pattern in patterns for path in _files(os.path.expanduser(pattern))]
+    return Stream(partial(_parquet_outline, paths), partial(_parquet_tables, paths))
+
+
+def _files(pattern: str) -> list[Path]:
+    path = Path(pattern)
+    if path.is_dir():  # writers leave markers such as _SUCCESS and .crc files beside the data
+        found = [
+            file
+            for file in path.rglob("*")
+            if file.suffix in ("", ".parquet", ".parq", ".pq")
+            and not any(part.startswith(("_", ".")) for part in file.relative_to(path).parts)
+        ]
+    else:
+        found = [path] if path.exists() else list(map(Path, glob.glob(pattern, recursive=True)))
+    if not (files := sorted(file.absolute() for file in found if file.is_file())):
+        raise InputError(f"The stream is empty: there is no Parquet file at {pattern!r}.")
+    return files
+
+
+@contextmanager
+def _reading(origin: str) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(
+            f"Cannot read {origin}. It may be truncated or corrupt, or its schema may have "
+            f"changed; write it again, or leave it out. {error}"
+        ) from error
+
+
+def _parquet_outline(paths: list[Path]) -> Any:
+    import pyarrow.parquet
+
+    for path in reversed(paths):  # every footer, so that a truncated file is found at once
+        with _reading(str(path)):
+            schema = pyarrow.parquet.read_schema(path)
+    return schema.empty_table()
+
+
+def _parquet_tables(paths: list[Path], columns: list[str], rows: int) -> Tables:
+    from pyarrow.parquet import ParquetFile
+
+    options = {
+        "buffer_size": _BUFFER_BYTES,
+        "pre_buffer": False,
+        "page_checksum_verification": True,
+    }
+    for path in paths:
+        with _reading(str(path)), ParquetFile(path, **options) as file:
+            for batch in file.iter_batches(rows, columns=columns, use_threads=False):
+                yield str(path), batch
+
+
+def _dataset_tables(dataset: Any, columns: list[str], rows: int) -> Tables:
+    import pyarrow.dataset
+
+    options: dict[str, Any] = {"batch_size": rows, "batch_readahead": 0, "fragment_readahead": 0}
+    if isinstance(getattr(dataset, "format", None), pyarrow.dataset.ParquetFileFormat):
+        options["fragment_scan_options"] = pyarrow.dataset.ParquetFragmentScanOptions(
+            use_buffered_stream=True, buffer_size=_BUFFER_BYTES, pre_buffer=False
+        )
+    stored: set[str] = set()
+    for path in getattr(dataset, "files", ()):  # Arrow would fill an absent column with nulls
+        with _reading(path):
+            names = dataset.format.inspect(path, dataset.filesystem).names
+        stored = stored or set(columns).intersection(names)
+        if absent := stored.difference(names):
+            raise InputError(f"The schema changed: {path} has no column {min(absent)!r}.")
+    with _reading("the Arrow dataset"):
+        scanner = dataset.scanner(columns=columns, use_threads=False, **options)
+        for batch, fragment in scanner.scan_batches():
+            yield getattr(fragment, "path", "the Arrow dataset"), batch
+
+
+def _function_tables(function: Callable[[], Any]) -> Tables:
+    tables = function()
+    if not isinstance(tables, Iterable) or as_table(tables) is not None:
+        raise InputError(
+            f"The stream's function must yield tables, not return a {type(tables).__name__}."
+        )
+    for number, table in enumerate(tables):
+        yield f"table {number} of the stream", table
+
+
+def _first_table(function: Callable[[], Any]) -> Any:
+    if isinstance(tables := function(), Iterator) and tables is function():
+        raise InputError(
+            "The stream's function returns the same one-shot iterator each time. A fit reads its "
+            "data many times: open the source inside the function, so each call starts afresh."
+        )
+    for _, table in _function_tables(function):
+        return table
+    raise InputError("The stream is empty: its function gives no tables.")
