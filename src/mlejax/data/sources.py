@@ -90,39 +90,50 @@ def _parquet_outline(paths: list[Path]) -> Any:
     return schema.empty_table()
 
 
-def _parquet_tables(paths: list[Path], columns: list[str], rows: int) -> Tables:
+def _parquet_tables(paths: list[Any], columns: list[str], rows: int, system: Any = None) -> Tables:
     from pyarrow.parquet import ParquetFile
 
-    options = {
-        "buffer_size": _BUFFER_BYTES,
-        "pre_buffer": False,
-        "page_checksum_verification": True,
-    }
-    for path in paths:
-        with _reading(str(path)), ParquetFile(path, **options) as file:
-            for batch in file.iter_batches(rows, columns=columns, use_threads=False):
-                yield str(path), batch
+    options = {"buffer_size": _BUFFER_BYTES, "page_checksum_verification": True}
+    for path in map(str, paths):
+        with _reading(path), ParquetFile(path, filesystem=system, pre_buffer=False, **options) as f:
+            for batch in f.iter_batches(rows, columns=columns, use_threads=False):
+                yield path, batch
 
 
 def _dataset_tables(dataset: Any, columns: list[str], rows: int) -> Tables:
     import pyarrow.dataset
 
-    options: dict[str, Any] = {"batch_size": rows, "batch_readahead": 0, "fragment_readahead": 0}
-    if isinstance(getattr(dataset, "format", None), pyarrow.dataset.ParquetFileFormat):
-        options["fragment_scan_options"] = pyarrow.dataset.ParquetFragmentScanOptions(
-            use_buffered_stream=True, buffer_size=_BUFFER_BYTES, pre_buffer=False
-        )
-    stored: set[str] = set()
-    for path in getattr(dataset, "files", ()):  # Arrow would fill an absent column with nulls
-        with _reading(path):
-            names = dataset.format.inspect(path, dataset.filesystem).names
-        stored = stored or set(columns).intersection(names)
-        if absent := stored.difference(names):
-            raise InputError(f"The schema changed: {path} has no column {min(absent)!r}.")
-    with _reading("the Arrow dataset"):
-        scanner = dataset.scanner(columns=columns, use_threads=False, **options)
-        for batch, fragment in scanner.scan_batches():
-            yield getattr(fragment, "path", "the Arrow dataset"), batch
+    # Arrow's scanner runs ahead of a slow reader without limit, and fills an absent column with
+    # nulls, so plain Parquet files are read directly.
+    fragments = _parquet_fragments(dataset)
+    for fragment in fragments:
+        keys = pyarrow.dataset.get_partition_keys(fragment.partition_expression)
+        stored = [name for name in columns if name not in keys]
+        for path, batch in _parquet_tables([fragment.path], stored, rows, fragment.filesystem):
+            constants = {name: pyarrow.repeat(key, len(batch)) for name, key in keys.items()}
+            yield path, constants | dict(zip(batch.schema.names, batch.columns, strict=True))
+    if not fragments:
+        options = {"batch_size": rows, "batch_readahead": 0, "fragment_readahead": 0}
+        with _reading("the Arrow dataset"):
+            for batch, fragment in dataset.scanner(columns=columns, **options).scan_batches():
+                yield getattr(fragment, "path", "the Arrow dataset"), batch
+
+
+def _parquet_fragments(dataset: Any) -> list[Any]:
+    """The files of a dataset that consists of whole Parquet files; otherwise nothing."""
+    import pyarrow.dataset
+
+    if not isinstance(getattr(dataset, "format", None), pyarrow.dataset.ParquetFileFormat):
+        return []
+    try:
+        fragments = list(dataset.get_fragments())
+    except ValueError:  # the dataset has a filter
+        return []
+    for fragment in fragments:
+        with _reading(fragment.path):
+            if len(fragment.row_groups) < fragment.metadata.num_row_groups:
+                return []
+    return fragments
 
 
 def _function_tables(function: Callable[[], Any]) -> Tables:
