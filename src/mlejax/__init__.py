@@ -1,9 +1,42 @@
-"""Maximum likelihood on JAX."""
+"""Maximum likelihood on JAX. Importing mlejax switches JAX to 64-bit arithmetic."""
 
 import jax
 
+from mlejax.data import shared, stream
+from mlejax.declare.declarations import (
+    bounded,
+    coefficients,
+    correlation,
+    covariance,
+    ordered,
+    positive,
+    real,
+    simplex,
+)
+from mlejax.diagnose.messages import Problem
 from mlejax.errors import FitWarning, InputError
+from mlejax.decorator import Model, model
+from mlejax.report.fit import Fit
+from mlejax.report.results import lr_test
 
 jax.config.update("jax_enable_x64", True)
 
-__all__ = ["FitWarning", "InputError"]
+__all__ = [
+    "Fit",
+    "FitWarning",
+    "InputError",
+    "Model",
+    "Problem",
+    "bounded",
+    "coefficients",
+    "correlation",
+    "covariance",
+    "lr_test",
+    "model",
+    "ordered",
+    "positive",
+    "real",
+    "shared",
+    "simplex",
+    "stream",
+]

@@ -1,0 +1,1 @@
+"""Parameter declarations, and their flat layout."""

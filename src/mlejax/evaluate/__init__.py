@@ -1,0 +1,1 @@
+"""Turning a traced likelihood and its data into an objective."""

@@ -1,0 +1,1 @@
+"""From a maximum to statements about uncertainty."""

@@ -1,0 +1,1 @@
+"""Climbing to a maximum, and checking that it is one. Everything here takes a batch."""

@@ -1,0 +1,87 @@
+"""The decorator, and the model that it makes."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from mlejax.errors import FitWarning, InputError
+from mlejax.report.fit import Fit
+from mlejax.workflow import single
+from mlejax.workflow.specification import specify
+
+
+class Model:
+    """A log-likelihood with declared parameters. It can still be called like its function."""
+
+    def __init__(self, function: Callable[..., Any], declared: dict[str, Any]) -> None:
+        self._spec = specify(function, declared)
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._spec.function(*arguments, **keywords)
+
+    def __repr__(self) -> str:
+        parameters, data = (
+            ", ".join(names) for names in (self._spec.declared, self._spec.data_arguments)
+        )
+        return f"<mlejax model {self._spec.title}: parameters {parameters}; data {data or 'none'}>"
+
+    def fit(self, data: Any = None, /, **keywords: Any) -> Fit:
+        """Maximise the likelihood on one dataset.
+
+        `data` is a mapping, a pandas, Polars or Arrow table, or a `stream`; its columns are
+        matched to the data arguments by name. A keyword named after a data argument gives it
+        directly, as an array, a column name, a list of column names or a ``"~ formula"``.
+        The other keywords are options:
+
+        start, fix
+            Values by parameter or by label (``"beta[age]"``). A start may also be a new
+            declaration or a function of the data, and `start` may be an earlier fit.
+        solver
+            "auto", "newton", "bhhh", "lbfgs", or an optax optimizer (with `batch_size`
+            for minibatches).
+        starts, seed
+            "auto" looks for a higher maximum where that is cheap; or give a number of starts.
+        cov
+            "observed", "opg", "robust", or None for no standard errors.
+        freq_weights, sampling_weights
+            Counts of repeated rows, or inverse probabilities of being sampled.
+        missing
+            "raise", "drop" or "keep".
+        devices, max_iter, tol, verbose, progress
+            Where and how long to run, and what to show meanwhile.
+
+        Raises `InputError` for a faulty function, table or option. Issues one `FitWarning`
+        if the result has `problems`.
+        """
+        fit = single.fit(self._spec, data, keywords)
+        if fit.problems:
+            message = "\n".join(problem.message for problem in fit.problems)
+            warnings.warn(message, FitWarning, stacklevel=2)
+        return fit
+
+
+def model(*misplaced: Any, **parameters: Any) -> Callable[[Callable[..., Any]], Model]:
+    """Declare the parameters of a log-likelihood. Its other arguments are data.
+
+    Each declaration is a starting value, a constraint such as `positive()`, `coefficients`
+    of a data matrix, or a pytree of these. The function returns one term for each
+    observation, a scalar, or a tuple of these, which are all added up.
+
+    Examples
+    --------
+    >>> import numpy as np, mlejax as mle
+    >>> from jax.scipy.stats import poisson
+    >>> @mle.model(rate=mle.positive())
+    ... def counts(rate, y):
+    ...     return poisson.logpmf(y, rate)
+    >>> fit = counts.fit(y=np.array([1, 2, 3, 6]))
+    >>> print(f"{fit.params['rate']:.3f} {fit.se['rate']:.3f}")  # the mean, and sqrt(3 / 4)
+    3.000 0.866
+    """
+    if misplaced:
+        raise InputError(
+            "Name the parameters in the decorator: @mle.model(mu=0.0, sigma=mle.positive())."
+        )
+    return functools.partial(Model, declared=parameters)

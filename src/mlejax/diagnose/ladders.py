@@ -1,0 +1,167 @@
+"""Following the profile likelihood away from a suspect coordinate, a rung at a time."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mlejax.evaluate.objective import Point
+from mlejax.solve.charts import chart, moved
+from mlejax.solve.newton import newton, resolution
+from mlejax.solve.problem import Problems, Settings, Solution, put, take
+from mlejax.solve.quadratic import diagonal
+
+LEVEL = 1e-8  # a loss this small is none at all
+_FALL = 1e-3
+_RISE = 1e-5
+_NOISY = 3e-5  # rounding beyond which the ladder cannot go on
+_MOST_TO_SOLVE = 16  # with more suspects than this, the others just follow linearly
+
+# Distances, in logs for a bounded coordinate and otherwise in multiples of its own size.
+_CURVED = np.r_[0.1, 0.7, 2.0, np.arange(4, 62, 2.3)]
+_OUTWARD = np.array([0.1, 0.25, 0.5, 1, 3, 10, 100, 1e3, 1e4])
+_TO_ZERO = np.r_[0.1, 0.25, 0.5, 0.75, 1 - 0.1 ** np.arange(1, 13), 1.5, 4, 64]
+_SHORT = 4  # rungs that are enough in the direction in which the solver was already going
+
+
+class Ladder(NamedTuple):
+    """What happens on one side of one coordinate."""
+
+    falls: np.ndarray
+    starts_level: np.ndarray
+    is_gradual: np.ndarray  # some rung loses a little, as on the way back from infinity
+    rise: np.ndarray  # the gain at `last`, if it is higher
+    level: np.ndarray  # the farthest point before a fall
+    last: np.ndarray
+
+
+def climb_ladders(
+    problems: Problems,
+    solution: Solution,
+    covariance: np.ndarray,
+    start: np.ndarray,
+    suspected: np.ndarray,
+    side: float,
+    settings: Settings,
+) -> Ladder:
+    """One ladder for each true entry of `suspected`, in the order of `np.nonzero`.
+
+    `covariance` is that of the other coordinates, given the suspects.
+    """
+    i, j = np.nonzero(suspected)
+    base, rows = take(solution.point, i), np.arange(len(i))
+    is_own = np.arange(suspected.shape[1]) == j[:, None]
+    path = chart(base.x, problems.lower, problems.upper, True)
+    is_curved, own = path.is_curved[rows, j], base.x[rows, j]
+    travel = side * np.sign(own - start[i, j])
+    is_outward = np.where(is_curved, travel > 0, side * own > 0)
+    rungs = side * _rungs(
+        solution,
+        i,
+        j,
+        is_curved,
+        is_outward,
+        travel != 0,
+        path.below[rows, j] * path.above[rows, j],
+    )
+    # On the way back, suspects that run off together must not make up for each other.
+    lines = problems[i].holding(is_own | (suspected[i] & ~(is_outward | is_curved)[:, None]))
+    pull = -(covariance[i] @ base.information[rows, :, j, None])[..., 0]
+    direction = np.where(is_own, 1.0, pull * path.rate[rows, j, None] / path.rate)
+    may_solve = suspected.sum(1)[i] <= _MOST_TO_SOLVE
+    settings = replace(settings, max_iter=40, polish=False, observe=None, tol=1e-10)
+
+    ladder = Ladder(*np.zeros((3, len(i)), bool), np.zeros(len(i)), base.x.copy(), base.x.copy())
+    k = rows
+    for number, advance in enumerate(np.diff(rungs, prepend=0.0).T):
+        k = k[np.isfinite(advance[k])]
+        if not k.size:
+            break
+        point = _rung(
+            lines[k],
+            ladder.level[k],
+            direction[k] * advance[k, None],
+            is_own[k],
+            base.value[k],
+            may_solve[k],
+            settings,
+        )
+        loss = base.value[k] - point.value
+        noise = np.zeros(len(k))
+        if (unclear := (np.abs(loss) > _RISE) & (np.abs(loss) < 10)).any():
+            noise[unclear] = _noise(lines[k[unclear]], take(point, unclear), is_own[k[unclear]])
+        has_ended = np.isinf(loss) & (travel[k] > 0) & (number > 0)  # overflow, further out
+        falls = (loss > _FALL + 10 * noise) & ~has_ended
+        rises = -loss > _RISE + 10 * noise
+        is_level = np.abs(loss) < LEVEL + 1e-14 * np.abs(base.value[k])
+        ladder.falls[k], ladder.rise[k], ladder.last[k] = falls, np.where(rises, -loss, 0), point.x
+        ladder.starts_level[k] |= is_level & (number == 0)
+        ladder.is_gradual[k] |= ~is_level & ~falls & (loss > 3 * noise) & ~has_ended
+        goes_on = ~(falls | rises | has_ended | (noise > _NOISY))
+        ladder.level[k[goes_on]] = point.x[goes_on]
+        k = k[goes_on]
+    return ladder
+
+
+def _rungs(
+    solution: Solution,
+    i: np.ndarray,
+    j: np.ndarray,
+    is_curved: np.ndarray,
+    is_outward: np.ndarray,
+    has_moved: np.ndarray,
+    margins: np.ndarray,
+) -> np.ndarray:
+    """Each ladder's distances from the base, padded with NaN."""
+    size = np.abs(solution.point.x[i, j])
+    own, sharpest = np.abs(diagonal(solution.point.information))[i, j], solution.sharpest[i, j]
+    on_bound = ~(margins > 0)
+    curvature = np.where(on_bound & (own > 1e-12 * sharpest), own, sharpest)
+    width = 1 / np.sqrt(np.where(curvature > 0, curvature, 1.0))
+    # A coordinate that began on a plateau has a huge width, which says nothing.
+    is_far = ~on_bound & ((size > width) | ((size > 0) & (width > 1e3 * np.maximum(size, 1))))
+    rungs = np.full((len(i), len(_CURVED)), np.nan)
+    rungs[:, : len(_OUTWARD)] = _OUTWARD
+    rungs[is_far & ~is_outward, : len(_TO_ZERO)] = _TO_ZERO
+    rungs *= np.where(is_far, size, width)[:, None]
+    rungs[is_curved] = _CURVED
+    rungs[is_outward & has_moved & (is_far | is_curved), _SHORT:] = np.nan
+    return rungs
+
+
+def _rung(
+    lines: Problems,
+    x: np.ndarray,
+    step: np.ndarray,
+    is_own: np.ndarray,
+    top: np.ndarray,
+    may_solve: np.ndarray,
+    settings: Settings,
+) -> Point:
+    """The profile after `step`, found only as exactly as a comparison with `top` needs."""
+    path = chart(x, lines.lower, lines.upper, True)
+    target = moved(x, path, step)
+    point = lines.at(target)
+    if (k := np.flatnonzero(top - point.value > _FALL)).size:
+        alone = lines[k].at(np.where(is_own[k], target[k], x[k]))
+        is_better = alone.value > point.value[k]
+        put(point, k[is_better], take(alone, is_better))
+    if (k := np.flatnonzero((top - point.value > LEVEL) & may_solve)).size:
+        put(point, k, newton(lines[k], take(point, k), settings, enough=top[k]).point)
+    return point
+
+
+def _noise(lines: Problems, point: Point, is_own: np.ndarray) -> np.ndarray:
+    """The rounding error in the value, from how far it strays from its Taylor series."""
+    slope, curvature = point.gradient[is_own], diagonal(point.information)[is_own]
+    margin = np.minimum(point.x - lines.lower, lines.upper - point.x)[is_own]
+    size = np.minimum(
+        1e-6 * np.minimum(np.abs(point.x[is_own]), margin), 1e-3 / np.sqrt(np.abs(curvature))
+    )
+    noise = np.sqrt(resolution(point, np.ones_like(is_own)))
+    for multiple in (1.0, -0.7, 0.3):
+        shift = multiple * size
+        actual = lines.values(point.x + is_own * shift[:, None]) - point.value
+        stray = np.abs(actual - shift * (slope - curvature * shift / 2))
+        noise = np.maximum(noise, np.where(np.isfinite(stray), stray, 0.0))
+    return noise

@@ -1,0 +1,196 @@
+"""Probes for kinks, steps, edges of the support and poles, one coordinate at a time."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlejax.evaluate.objective import Point
+from mlejax.solve.certificate import Certificate, probe_step
+from mlejax.solve.newton import resolution
+from mlejax.solve.problem import EPSILON, Problems, Solution, take
+from mlejax.solve.quadratic import diagonal
+
+_FALL = 0.1  # the loss of log-likelihood that defines a coordinate's reach
+_MISMATCH = 0.2
+_SIDES = np.array([-1.0, 1.0])
+
+
+class Roughness(NamedTuple):
+    """Each field is (problems, coordinates)."""
+
+    is_kink: np.ndarray  # or a step
+    edge: np.ndarray  # -1 or 1 for the side on which the support ends here, else 0
+    gap: np.ndarray  # to that edge
+    reach: np.ndarray
+
+
+class _Sample(NamedTuple):
+    """The log-likelihood and two derivatives along a line."""
+
+    offset: np.ndarray
+    value: np.ndarray
+    slope: np.ndarray
+    bend: np.ndarray
+
+
+def looks_rough(problems: Problems, point: Point, certificate: Certificate) -> np.ndarray:
+    """A screen for a certified maximum: do the derivatives add up along one line through it?"""
+    step = probe_step(certificate, 0.5)
+    margin = np.minimum(point.x - problems.lower, problems.upper - point.x)
+    step = step / np.maximum(np.nanmax(2 * np.abs(step) / margin, axis=1, initial=0), 1)[:, None]
+    ones = np.ones(len(step))
+    samples = [_sample(problems, point.x, step, side * ones) for side in _SIDES]
+    return ~(_mismatch(samples[0], _project(point, step, 0 * ones), samples[1]) < 0.02)
+
+
+def roughness(problems: Problems, solution: Solution, is_stuck: np.ndarray) -> Roughness:
+    """Where the solver `is_stuck`, even a slight kink at the point itself counts."""
+    point = solution.point
+    i, j = np.nonzero(~problems.held & (problems.lower < point.x) & (point.x < problems.upper))
+    lines, x = problems[i], point.x[i]
+    axis = np.eye(x.shape[1])[j]
+    span = np.maximum(
+        np.abs(point.x), 1 / np.sqrt(np.where(solution.sharpest > 0, solution.sharpest, 1))
+    )
+    (down, ends_down), (up, ends_up) = (
+        _reach(lines, x, point.value[i], side * axis, np.maximum(span[i, j], 1.0))
+        for side in _SIDES
+    )
+    near, far = np.minimum(down, up), np.maximum(down, up)
+    side = np.where(ends_down & ends_up, np.where(down < up, -1, 1), 1 * ends_up - 1 * ends_down)
+    gap = np.where(side < 0, down, up)
+    is_touching = (gap < 1e-3 * far) | (gap < 1e3 * EPSILON * np.abs(point.x[i, j]))
+    edge = side * (is_touching & is_stuck[i])
+    is_kink = np.zeros(len(i), bool)
+    for share, wanted in ((1.0, True), (1e-2, is_stuck[i])):
+        k = np.flatnonzero((edge == 0) & np.isfinite(far) & ~is_kink & wanted)
+        if k.size:
+            low = -share * down[k] * np.where(ends_down[k], 0.5, 1)
+            high = share * up[k] * np.where(ends_up[k], 0.5, 1)
+            is_kink[k] = _breaks_between(lines[k], x[k], axis[k], low, high)
+    found = Roughness(np.zeros(point.x.shape, bool), *np.zeros((3, *point.x.shape)))
+    reach = np.where(np.isfinite(far), far, np.where(np.isfinite(near), near, span[i, j]))
+    for field, values in zip(found, (is_kink, edge, gap, reach), strict=True):
+        field[i, j] = values
+    return found
+
+
+def _reach(
+    lines: Problems, x: np.ndarray, value: np.ndarray, axis: np.ndarray, span: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """How far along `axis` the value first falls or stops being finite, and which it was."""
+    bound = np.where(axis > 0, lines.upper, lines.lower)
+    room = np.abs(np.where(axis != 0, bound - x, 0.0)).sum(1)
+    high = np.minimum(1e8 * span, 0.9 * room)
+    low = np.minimum(np.maximum(EPSILON * np.abs((x * axis).sum(1)) / 4, 1e-40), high)
+    beyond = lines.values(x + high[:, None] * axis)
+    falls = beyond < value - _FALL
+    for _ in range(10):
+        middle = np.sqrt(low * high)
+        there = lines.values(x + middle[:, None] * axis)
+        is_past = there < value - _FALL
+        low, high = np.where(is_past, low, middle), np.where(is_past, middle, high)
+        beyond, falls = np.where(is_past, there, beyond), falls | is_past
+    return np.where(falls | np.isfinite(room), high, np.inf), beyond == -np.inf
+
+
+def _project(point: Point, direction: np.ndarray, offset: np.ndarray) -> _Sample:
+    bend = -(direction[:, None] @ point.information @ direction[..., None])[:, 0, 0]
+    return _Sample(offset, point.value, (point.gradient * direction).sum(1), bend)
+
+
+def _sample(lines: Problems, x: np.ndarray, direction: np.ndarray, offset: np.ndarray) -> _Sample:
+    return _project(lines.at(x + offset[:, None] * direction), direction, offset)
+
+
+def _mismatch(a: _Sample, middle: _Sample, b: _Sample) -> np.ndarray:
+    """The share of the changes in slope and value that Simpson's rule does not explain."""
+    width = b.offset - a.offset
+    turn = width * (a.bend + 4 * middle.bend + b.bend) / 6
+    rise = width * (a.slope + 4 * middle.slope + b.slope) / 6
+    size = width * np.maximum(np.abs(b.slope - a.slope), np.abs(turn))
+    jump = np.abs(b.value - a.value - rise)
+    jump = np.where(jump > 1e-4 + 1e-13 * np.abs(a.value), jump, 0.0)
+    return np.maximum(width * np.abs(b.slope - a.slope - turn), 8 * jump) / np.maximum(size, 1e-9)
+
+
+def _breaks_between(
+    lines: Problems, x: np.ndarray, axis: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> np.ndarray:
+    """Whether a mismatch matters on the whole interval and survives zooming in on it."""
+    a, middle, b = (_sample(lines, x, axis, at) for at in (low, (low + high) / 2, high))
+    breaks = _mismatch(a, middle, b) > _MISMATCH
+    k = np.flatnonzero(breaks)
+    if not k.size:
+        return breaks
+    lines, x, axis, a, middle, b = lines[k], x[k], axis[k], take(a, k), take(middle, k), take(b, k)
+
+    def unexplained(a: _Sample, b: _Sample) -> np.ndarray:
+        width = b.offset - a.offset
+        turn = np.abs(b.slope - a.slope - width * (a.bend + b.bend) / 2)
+        return width * turn + np.abs(b.value - a.value - width * (a.slope + b.slope) / 2)
+
+    for _ in range(7):
+        is_left = unexplained(a, middle) > unexplained(middle, b)
+        a = _Sample(*np.where(is_left, a, middle))
+        b = _Sample(*np.where(is_left, middle, b))
+        middle = _sample(lines, x, axis, (a.offset + b.offset) / 2)
+    breaks[k] = _mismatch(a, middle, b) > _MISMATCH
+    return breaks
+
+
+def poles(problems: Problems, point: Point, edge: np.ndarray, gap: np.ndarray) -> np.ndarray:
+    """-1 or 1 for each coordinate along which the value rises without limit, else 0.
+
+    Such a coordinate has been followed as far as float64 allows: to an `edge`, a bound or a
+    huge value. Each hundredfold retreat from there then loses about the same amount.
+    """
+    x, free = point.x, ~problems.held
+    below, above = x - problems.lower, problems.upper - x
+    is_blurred = resolution(point, free) > 1e-2
+    to_bound = np.where(below < above, -1.0, 1.0)
+    side = np.where(
+        edge != 0, edge, np.where(is_blurred[:, None], to_bound, np.sign(point.gradient))
+    )
+    gap = np.where(
+        edge != 0, np.maximum(gap, EPSILON * np.abs(x)), np.where(side < 0, below, above)
+    )
+    is_rising = np.abs(point.gradient) * np.where(np.isinf(gap), np.abs(x), gap) > 1e-2
+    i, j = np.nonzero(free & (gap > 0) & (is_rising | (is_blurred[:, None] & np.isfinite(gap))))
+    found = np.zeros(x.shape)
+    if not i.size:
+        return found
+    points = []
+    for factor in (1e1, 1e3, 1e5):
+        back = np.where(np.isinf(gap), x / factor, x - side * gap * factor)
+        moved = np.where(np.arange(x.shape[1]) == j[:, None], back[i], x[i])
+        points.append(problems[i].at(np.clip(moved, problems.lower, problems.upper)))
+    first, second = points[0].value - points[1].value, points[1].value - points[2].value
+    is_steady = (first > 1e-2) & (second > 0.3 * first) & (second < 10 * first)
+    # An ordinary scale also loses steadily as it grows. The one at fault is the one that blurs.
+    sharpness = (free[i] * x[i] ** 2 * np.abs(diagonal(points[2].information))).sum(1)
+    clears = EPSILON**2 * sharpness < 1e-4 * resolution(point, free)[i]
+    found[i, j] = side[i, j] * (is_steady & (clears | ~is_blurred[i]))
+    return found
+
+
+def leans_on_kinks(
+    problems: Problems, point: Point, covariance: np.ndarray, found: Roughness
+) -> np.ndarray:
+    """The coordinates whose errors would be too small if those at a kink were taken as known."""
+    i, j = np.nonzero(found.is_kink)
+    step = 2 * found.reach[i, j]
+    shift = np.eye(point.x.shape[1])[j] * step[:, None]
+    down, up = (
+        problems[i].at(
+            np.clip(point.x[i] + side * shift, problems.lower, problems.upper), "gradient"
+        )
+        for side in _SIDES
+    )
+    secant = (down.gradient - up.gradient) / (2 * step[:, None])
+    pull = (covariance[i] @ secant[..., None])[..., 0]
+    own = secant[np.arange(len(i)), j]
+    left = np.maximum(own - (pull * secant).sum(1), 1e-3 * own)
+    added = np.zeros(point.x.shape)
+    np.add.at(added, i, np.where(own[:, None] > 0, pull**2 / left[:, None], 0.0))
+    return added > 0.2 * diagonal(covariance)

@@ -1,0 +1,69 @@
+"""Choosing the fewest coordinates to hold so that the rest have a regular maximum."""
+
+import numpy as np
+
+from mlejax.evaluate.objective import Point
+from mlejax.solve.certificate import (
+    PROBE,
+    STEADY,
+    Certificate,
+    information_change,
+    own_scale,
+    probe_step,
+)
+from mlejax.solve.problem import Problems, take
+from mlejax.solve.quadratic import diagonal
+
+
+def suspects(problems: Problems, point: Point, certificate: Certificate) -> np.ndarray:
+    """One coordinate for each direction whose curvature is absent or still changing."""
+    model, size = certificate.model, point.x.shape[1]
+    is_flat = model.is_null | (model.curvatures <= 0)
+    # With these curvatures the flat directions have zero length, and do not blur the rest.
+    curved = certificate._replace(
+        model=model._replace(curvatures=np.where(is_flat, np.inf, model.curvatures))
+    )
+    step = curved.model.step(curved.model.newton)
+    change = np.nan_to_num(information_change(problems, point, curved, step), posinf=0, neginf=0)
+    change[:, range(size), range(size)] += is_flat
+    amounts, turns = np.linalg.eigh(change)
+    directions = np.where(is_flat[:, None], model.directions, curved.root) @ turns
+    chosen = _pivots(directions * own_scale(point)[..., None], np.abs(amounts) > STEADY)
+
+    margin = np.minimum(point.x - problems.lower, problems.upper - point.x)
+    crossing = np.where(certificate.free, np.abs(step) / margin, 0.0)
+    i = np.flatnonzero(~chosen.any(1) & (crossing.max(1) > 0.1))
+    chosen[i, crossing[i].argmax(1)] = True
+
+    if (i := np.flatnonzero(~chosen.any(1))).size:
+        here, own = take(point, i), take(certificate, i)
+        change = information_change(problems[i], here, own, probe_step(own, PROBE))
+        amounts = np.abs(diagonal(change))
+        amounts = np.where(np.isfinite(amounts).all(1)[:, None], amounts, 1 / own.model.curvatures)
+        directions = own.root * own_scale(here)[..., None]
+        amounts = amounts * directions.any(1)
+        chosen[i] = _pivots(directions, np.arange(size) == amounts.argmax(1)[:, None])
+    return chosen & certificate.free
+
+
+def _pivots(directions: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Coordinates that between them pin down the `wanted` columns of `directions`."""
+    lengths = np.linalg.norm(directions, axis=1, keepdims=True)
+    left = np.where(wanted[:, None] & (lengths > 0), directions / lengths, 0.0)
+    left = left[:, :, wanted.any(0)]
+    chosen, rows = np.zeros(wanted.shape, bool), np.arange(len(left))
+    # Among equals prefer the last, as statistical software drops the later of collinear columns.
+    preference = 1 + 1e-6 * np.arange(wanted.shape[1]) / wanted.shape[1]
+    for count in range(wanted.sum(1).max()):
+        weights = np.linalg.norm(left, axis=2) * preference
+        j = weights.argmax(1)
+        is_needed = (count < wanted.sum(1)) & (weights[rows, j] > 1e-8)
+        chosen[rows[is_needed], j[is_needed]] = True
+        pivot = np.nan_to_num(left[rows, j] / np.linalg.norm(left[rows, j], axis=1, keepdims=True))
+        left = left - (left @ pivot[..., None]) * pivot[:, None]
+    return chosen
+
+
+def weakly_pressed(point: Point, on_bound: np.ndarray) -> np.ndarray:
+    """Coordinates on a bound whose slope is too slight to show that they belong there."""
+    return on_bound & (np.abs(point.gradient) <= 1e-5 * own_scale(point))

@@ -1,0 +1,62 @@
+"""A summand's compiled derivatives, and the measures of work that shape them."""
+
+import math
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlejax.evaluate.compiling import Style, kernel, packed, signature
+from mlejax.evaluate.derivatives import Summand, traced_derivatives
+from mlejax.trace.program import Program, bodies, flatten
+
+HEAVY = 2e7  # above this cost, more compilation pays for itself
+_ASSUMED_LOOP_LENGTH = 30
+
+
+def operations(program: Program) -> float:
+    """A rough count of the arithmetic in one run of `program`."""
+    total = 0.0
+    for op in program.ops:
+        inner = [op.params["body"]] if "body" in op.params else [flatten(b)[0] for b in bodies(op)]
+        repeats = op.params.get("length", _ASSUMED_LOOP_LENGTH if op.name == "while" else 1)
+        sizes = (math.prod(program.types[slot].shape) for slot in op.outputs)
+        total += max(sizes, default=1) + repeats * sum(map(operations, inner))
+    return total
+
+
+def widest(program: Program) -> int:
+    """The size of the largest array that `program` computes."""
+    slots = (slot for op in program.ops for slot in op.outputs)
+    return max((math.prod(program.types[slot].shape) for slot in slots), default=1)
+
+
+class Kernels:
+    """Compiles each kind of derivative when it is first called for."""
+
+    def __init__(
+        self, summand: Summand, key: Hashable | None, width: int, cost: float, platform: str
+    ) -> None:
+        self.summand, self.key, self.width, self.cost = summand, key, width, cost
+        self.fast_on = platform if cost > HEAVY else None
+        self._made: dict[Hashable, Callable[..., Any]] = {}
+        self._has_hessian = False
+
+    def __call__(
+        self, kind: str, cure: bool, x: np.ndarray, basis: np.ndarray | None, *arrays: Any
+    ) -> jax.Array:
+        """The packed results of `kind`. More may follow them."""
+        if kind == "gradient" and self._has_hessian and self.cost <= HEAVY:
+            kind = "hessian"  # cheaper than compiling again
+        if basis is None:
+            basis = np.eye(len(x) if kind == "hessian" else 0)
+        name = (kind, cure, signature((x, basis, arrays)))
+        if name not in self._made:
+            arguments = (x, basis, *arrays)
+            trace = partial(traced_derivatives, self.summand, kind, self.width, arguments)
+            key = self.key and (self.key, name)
+            self._made[name] = kernel(key, trace, Style(cure, self.fast_on), packed)
+            self._has_hessian |= kind == "hessian"
+        return self._made[name](x, basis, *arrays)

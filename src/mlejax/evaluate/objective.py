@@ -1,0 +1,84 @@
+"""The one interface through which solvers, diagnosis and inference see a likelihood."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Point(NamedTuple):
+    """The log-likelihood at a batch of working vectors. Every field has the batch axis first."""
+
+    x: np.ndarray
+    value: np.ndarray
+    gradient: np.ndarray
+    information: np.ndarray  # minus the Hessian, or what was asked for in its place
+
+
+class Objective(ABC):
+    """A log-likelihood on one or more datasets, evaluated at many points at once."""
+
+    cost: float  # rough count of operations in one Hessian; it sets the searches' budgets
+    method = "newton"  # the name, in the iteration log, of steps taken on its Hessian
+    can_refine = True  # whether `evaluate` gains digits from a basis
+    _needs_cure = False
+
+    @abstractmethod
+    def sums(
+        self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool
+    ) -> np.ndarray:
+        """For each point: the value, the gradient and the flattened matrix of `kind`."""
+
+    @abstractmethod
+    def terms(self, x: np.ndarray, dataset: int = 0) -> np.ndarray:
+        """Each row's unweighted log-likelihood at one point."""
+
+    def subset(self, rows: np.ndarray) -> "Objective | None":
+        """An estimate of this objective from some of its `rows`, if they are independent."""
+        return None
+
+    def evaluate(
+        self,
+        x: np.ndarray,
+        datasets: np.ndarray,
+        kind: str = "hessian",
+        basis: np.ndarray | None = None,
+    ) -> Point:
+        """Evaluate point ``x[i]`` on dataset ``datasets[i]``.
+
+        `kind` chooses the matrix: minus the "hessian", the "outer" product of the rows'
+        scores ("outer squared" to square their weights), or none for the "gradient" alone.
+        With a `basis` T the Hessian is
+        taken along T's columns, which keeps the digits that forming T'HT afterwards loses.
+        """
+        count, size = x.shape
+        sums = self.sums(kind, x, datasets, basis, self._needs_cure)
+        spoiled = np.flatnonzero(np.isfinite(sums[:, 0]) & np.isnan(sums).any(1))
+        if spoiled.size and not self._needs_cure:
+            along = None if basis is None else basis[spoiled]
+            sums[spoiled] = self.sums(kind, x[spoiled], datasets[spoiled], along, True)
+            self._needs_cure = spoiled.size == count and bool(np.isfinite(sums).all())
+        side = 0 if kind == "gradient" else size
+        matrix = sums[:, 1 + size : 1 + size + side * side].reshape(count, side, side)
+        matrix = (matrix + matrix.swapaxes(1, 2)) * (-0.5 if kind == "hessian" else 0.5)
+        return Point(x, sums[:, 0], sums[:, 1 : 1 + size], matrix)
+
+
+class OuterProduct(Objective):
+    """`objective` with the outer product of the scores for a Hessian, as BHHH uses it."""
+
+    method = "bhhh"
+    can_refine = False
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self.cost = objective, objective.cost
+
+    def sums(
+        self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool
+    ) -> np.ndarray:
+        sums = self.objective.sums("outer", x, datasets, None, cure)
+        sums[:, 1 + x.shape[1] :] *= -1
+        return sums
+
+    def terms(self, x: np.ndarray, dataset: int = 0) -> np.ndarray:
+        return self.objective.terms(x, dataset)

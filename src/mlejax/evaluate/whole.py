@@ -1,0 +1,53 @@
+"""The general path: the whole data in one call. It needs no proof and is always right."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.data import widened
+from mlejax.evaluate.derivatives import Parts
+from mlejax.evaluate.kernels import Kernels, operations, widest
+from mlejax.evaluate.objective import Objective
+from mlejax.trace.likelihood import Likelihood
+from mlejax.trace.terms import Terms
+
+
+def widen(array: Any) -> Any:
+    return array.astype(widened(array.dtype))
+
+
+def whole_parts(terms: Terms, x: jax.Array, *arrays: Any) -> Parts:
+    """The summand of the whole data. One more array than the program takes is the weights."""
+    count = len(terms.program.inputs) - 1
+    results = terms.program(x, *map(widen, arrays[:count]))
+    rows = [sample.reshape(len(sample), -1).sum(1) for sample in results[: terms.samples]]
+    scalar = sum(results[terms.samples :], jnp.zeros(()))
+    return Parts(jnp.concatenate([*rows, jnp.zeros(0)]), (*arrays[count:], None)[0], scalar)
+
+
+def whole_kernels(likelihood: Likelihood, platform: str, repeats: float = 1) -> Kernels:
+    terms = likelihood.terms
+    key = None if likelihood.has_own_rules else ("whole", terms.program.key, terms.samples)
+    cost = operations(terms.program) * (1 + likelihood.size) * repeats
+    return Kernels(partial(whole_parts, terms), key, widest(terms.program), cost, platform)
+
+
+class WholeObjective(Objective):
+    def __init__(self, likelihood: Likelihood, weights: np.ndarray | None, device: Any) -> None:
+        self.kernels = whole_kernels(likelihood, device.platform)
+        self.cost = self.kernels.cost
+        arrays = (*likelihood.arrays, *([] if weights is None else [weights]))
+        self.arrays = jax.device_put(arrays, device)
+
+    def sums(
+        self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool
+    ) -> np.ndarray:
+        bases = [None] * len(x) if basis is None else basis
+        calls = zip(x, bases, strict=True)
+        return np.array([self.kernels(kind, cure, *call, *self.arrays) for call in calls])
+
+    def terms(self, x: np.ndarray, dataset: int = 0) -> np.ndarray:
+        return np.asarray(self.kernels("terms", False, x, None, *self.arrays))

@@ -1,0 +1,95 @@
+"""A summary that prints as text in a terminal and as HTML in a notebook."""
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+import numpy as np
+
+_WIDTH = 88
+_MOST_ROWS = 200
+_LEFT, _RIGHT = 'style="text-align:left"', 'style="text-align:right"'
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """Notices, then a title, facts and a table whose first column is text."""
+
+    notices: Sequence[str]
+    title: str
+    facts: Sequence[tuple[str, str]]
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def __repr__(self) -> str:
+        lines = []
+        for notice in self.notices:
+            lines += [
+                textwrap.fill(notice, _WIDTH, subsequent_indent="  ", break_on_hyphens=False),
+                "",
+            ]
+        table = _aligned([self.header, *self.rows], left=(0,))
+        rule = "-" * max(map(len, table))
+        facts = _aligned(self._fact_rows(), left=(0, 1, 2, 3))
+        return "\n".join([*lines, self.title, *facts, rule, table[0], rule, *table[1:], rule])
+
+    def __contains__(self, text: str) -> bool:
+        return text in repr(self)
+
+    def _fact_rows(self) -> list[list[str]]:
+        half = (len(self.facts) + 1) // 2
+        second = [*self.facts[half:], ("", "")]
+        return [[*a, *b] for a, b in zip(self.facts[:half], second, strict=False)]
+
+    def _repr_html_(self) -> str:
+        # No colours but a border, so that light and dark themes both read well.
+        box = "border-left:4px solid #d9822b;padding:2px 10px;margin:6px 0;max-width:52em"
+        notices = "".join(f'<div style="{box}">{_html(notice)}</div>' for notice in self.notices)
+        facts = "".join(
+            "<tr>"
+            + "".join(
+                f"<{t} {_LEFT}>{_html(c)}</{t}>" for t, c in zip(("th", "td") * 2, row, strict=True)
+            )
+            + "</tr>"
+            for row in self._fact_rows()
+        )
+        body = "".join(_html_row(row, "td") for row in self.rows)
+        return (
+            f"<div>{notices}<p><b>{_html(self.title)}</b></p><table>{facts}</table>"
+            f"<table><thead>{_html_row(self.header, 'th')}</thead><tbody>{body}</tbody></table></div>"
+        )
+
+
+def _html(text: str) -> str:
+    # Notebooks read a pair of dollar signs as mathematics unless they are in separate elements.
+    return escape(text).replace("$", "<span>$</span>")
+
+
+def _html_row(cells: Sequence[str], tag: str) -> str:
+    aligned = zip(cells, [_LEFT] + [_RIGHT] * len(cells), strict=False)
+    return (
+        "<tr>" + "".join(f"<{tag} {side}>{_html(cell)}</{tag}>" for cell, side in aligned) + "</tr>"
+    )
+
+
+def _aligned(rows: Sequence[Sequence[str]], left: tuple[int, ...]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if i in left else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def number(value: float, style: str = ".7g") -> str:
+    return "." if np.isnan(value) else format(value, style)
+
+
+def shown_rows(count: int) -> tuple[range, list[str]]:
+    """The rows of a long table to show, and a first cell that stands for the others."""
+    if count <= _MOST_ROWS:
+        return range(count), []
+    return range(_MOST_ROWS // 4), [f"({count - _MOST_ROWS // 4:,} more)"]

@@ -1,0 +1,51 @@
+"""Paths along which a step cannot leave the bounds.
+
+A coordinate with one bound moves in the log of its distance from it, and one with two
+bounds in the logit. These functions work in NumPy or JAX (`xp`), elementwise.
+"""
+
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+LONGEST_CURVED_STEP = 4.0
+_SHORT_OF_BOUND = 0.99
+
+
+class Chart(NamedTuple):
+    below: Any  # distance to the lower bound
+    above: Any
+    is_curved: Any
+    rate: Any  # of the coordinate along the path
+    bend: Any  # the path's second derivative over its first
+
+
+def chart(x: Any, lower: Any, upper: Any, may_curve: Any, xp: ModuleType = np) -> Chart:
+    below, above = x - lower, upper - x
+    nearest = xp.minimum(below, above)
+    is_curved = may_curve & (nearest > 0) & (nearest < np.inf)
+    ratio = nearest / xp.maximum(below, above)
+    rate = xp.where(is_curved, nearest / (1 + ratio), 1.0)
+    bend = xp.where(below < above, 1.0, -1.0) * (1 - ratio) / (1 + ratio)
+    return Chart(below, above, is_curved, rate, xp.where(is_curved, bend, 0.0))
+
+
+def just_inside(x: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """`x`, with any coordinate that is on a bound set in from it."""
+    inset = 0.1 * np.minimum(upper - lower, 1.0)
+    return x + inset * (x == lower) - inset * (x == upper)
+
+
+def moved(x: Any, path: Chart, step: Any, xp: ModuleType = np) -> Any:
+    """`x` after `step` along `path`."""
+    inward = xp.where(path.below < path.above, 1.0, -1.0)
+    near, far = xp.minimum(path.below, path.above), xp.maximum(path.below, path.above)
+    growth = xp.exp(xp.minimum(inward * step, 300.0))
+    distance = near * growth * (1 + near / far) / (1 + growth * near / far)
+    # Far from the bound, add a small change; close to it, add a small distance.
+    curved = xp.where(
+        growth > 0.5, x + inward * (distance - near), x - inward * near + inward * distance
+    )
+    straight = x + xp.clip(step, -_SHORT_OF_BOUND * path.below, _SHORT_OF_BOUND * path.above)
+    return xp.where(path.is_curved & (step != 0), curved, straight)

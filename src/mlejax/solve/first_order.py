@@ -1,0 +1,205 @@
+"""Solvers that use gradients alone: L-BFGS, and any optax optimizer.
+
+They move in the unconstrained coordinates of `charts`, and only bring a fit near its maximum.
+Whether it has arrived is for the certificate to say.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mlejax.evaluate.objective import Point
+from mlejax.solve.charts import chart, just_inside, moved
+from mlejax.solve.problem import EPSILON, Problems, Settings, put, take
+
+_WINDOW = 100  # optax steps between looks at the progress
+_LINE_TRIALS = 40
+
+
+class Approach(NamedTuple):
+    x: np.ndarray
+    iterations: np.ndarray
+    is_exhausted: np.ndarray
+
+
+@dataclass(frozen=True)
+class Unconstrained:
+    """The problems in coordinates y that start at zero and have no bounds."""
+
+    problems: Problems
+    origin: np.ndarray
+
+    @classmethod
+    def around(cls, problems: Problems, x: np.ndarray) -> "Unconstrained":
+        return cls(
+            problems, np.where(problems.held, x, just_inside(x, problems.lower, problems.upper))
+        )
+
+    def __getitem__(self, index: Any) -> "Unconstrained":
+        return Unconstrained(self.problems[index], self.origin[index])
+
+    def x(self, y: np.ndarray) -> np.ndarray:
+        path = chart(self.origin, self.problems.lower, self.problems.upper, True)
+        return moved(self.origin, path, np.where(self.problems.held, 0.0, y))
+
+    def at(self, y: np.ndarray, problems: Problems | None = None) -> Point:
+        point = (problems or self.problems).at(self.x(y), "gradient")
+        rate = chart(point.x, self.problems.lower, self.problems.upper, True).rate
+        return point._replace(
+            x=y, gradient=np.where(self.problems.held, 0.0, point.gradient * rate)
+        )
+
+
+@cache
+def _lbfgs_memory() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    import optax
+
+    memory = optax.scale_by_lbfgs(memory_size=15)
+    return jax.jit(jax.vmap(memory.init)), jax.jit(jax.vmap(memory.update))
+
+
+def lbfgs(problems: Problems, x: np.ndarray, settings: Settings) -> Approach:
+    """optax's L-BFGS directions, with a Wolfe line search on the objective."""
+    space = Unconstrained.around(problems, x)
+    point = space.at(np.zeros_like(x))
+    init, update = _lbfgs_memory()
+    state, iterations = init(point.x), np.zeros(len(x), int)
+    alive = np.flatnonzero(np.isfinite(point.value))
+    for _ in range(settings.max_iter):
+        downhill, state = update(-point.gradient, state, point.x)
+        direction = -np.asarray(downhill)
+        slope = (direction * point.gradient).sum(1)
+        settings.report(point.value, np.full(len(x), np.nan), "lbfgs")
+        alive = alive[slope[alive] > 0.1 * settings.tol]
+        if not alive.size:
+            break
+        found, has_moved = line_search(space[alive], take(point, alive), direction[alive])
+        put(point, alive, found)
+        iterations[alive] += has_moved
+        alive = alive[has_moved]
+    return Approach(space.x(point.x), iterations, np.isin(np.arange(len(x)), alive))
+
+
+def line_search(
+    space: Unconstrained, start: Point, direction: np.ndarray
+) -> tuple[Point, np.ndarray]:
+    """A point along each `direction` that meets the weak Wolfe conditions, by bisection."""
+    count = len(direction)
+    slope = (direction * start.gradient).sum(1)
+    noise = 20 * EPSILON * np.abs(start.value)
+    best, i = take(start, np.arange(count)), np.arange(count)
+    low, high, length = np.zeros(count), np.full(count, np.inf), np.ones(count)
+    for _ in range(_LINE_TRIALS):
+        trial = space[i].at(start.x[i] + length[i, None] * direction[i])
+        new_slope = (direction[i] * trial.gradient).sum(1)
+        gains = trial.value - start.value[i] >= 1e-4 * length[i] * slope[i] - noise[i]
+        gains &= (new_slope > -slope[i]) | (trial.value - start.value[i] > noise[i])
+        put(best, i[gains], take(trial, gains))
+        low[i], high[i] = np.where(gains, length[i], low[i]), np.where(gains, high[i], length[i])
+        length[i] = np.where(
+            np.isinf(high[i]),
+            4 * low[i],
+            low[i] + np.where(low[i] > 0, 0.5, 0.2) * (high[i] - low[i]),
+        )
+        i = i[~gains | (new_slope > 0.9 * slope[i])]
+        if not i.size:
+            break
+    return best, (best.x != start.x).any(1)
+
+
+def descend(
+    problems: Problems,
+    x: np.ndarray,
+    settings: Settings,
+    optimizer: Any,
+    rows: np.ndarray,
+    minibatches: Iterator[Problems] | None = None,
+) -> Approach:
+    """Run an optax `optimizer` on minus the log-likelihood per row, until it stops gaining."""
+    space = Unconstrained.around(problems, x)
+    point = space.at(np.zeros_like(x))
+    everyone = np.arange(len(x))
+    best, update = take(point, everyone), _updater(optimizer, space, rows, point)
+    y, record, idle = point.x, point.value.copy(), np.zeros(len(x), int)
+    iterations, is_alive = np.zeros(len(x), int), np.isfinite(point.value)
+    patience, least_gain = (1, 1e-7) if minibatches is None else (5, 1e-2)
+    settings.report(point.value, np.full(len(x), np.nan), "optax")
+    for step in range(1, settings.max_iter + 1):
+        if minibatches is not None:
+            point = space.at(y, next(minibatches))
+        y = y + np.where(is_alive[:, None], update(point), 0.0)
+        iterations += is_alive
+        is_check = step % _WINDOW == 0 or step == settings.max_iter
+        if minibatches is None or is_check:
+            point = space.at(y)
+            is_higher = point.value > best.value
+            put(best, is_higher, take(point, is_higher))
+            is_alive &= np.isfinite(point.value)
+        if is_check:
+            settings.report(point.value, np.full(len(x), np.nan), "optax", step)
+            idle = np.where(best.value > record + least_gain, 0, idle + 1)
+            record = best.value.copy()
+            is_alive &= (idle < patience) | (step == settings.max_iter)
+        if not is_alive.any():
+            break
+    return Approach(space.x(best.x), iterations, is_alive)
+
+
+class _WantsValues(Exception):
+    """The optimizer evaluates the objective itself, as a line search does."""
+
+
+def _updater(
+    optimizer: Any, space: Unconstrained, rows: np.ndarray, start: Point
+) -> Callable[[Point], np.ndarray]:
+    import optax
+
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def refuse(y: Any) -> Any:
+        raise _WantsValues
+
+    def step(value_fn: Any, state: Any, y: Any, loss: Any, slope: Any) -> Any:
+        return optimizer.update(slope, state, y, value=loss, grad=slope, value_fn=value_fn)
+
+    def inputs(point: Point) -> tuple[np.ndarray, ...]:
+        return point.x, -point.value / rows, -point.gradient / rows[:, None]
+
+    compiled, state = jax.jit(jax.vmap(partial(step, refuse))), jax.vmap(optimizer.init)(start.x)
+    try:
+        compiled.trace(state, *inputs(start))
+    except _WantsValues:
+        states = [optimizer.init(y) for y in start.x]
+
+        def one_by_one(point: Point) -> np.ndarray:
+            changes = []
+            for i, own in enumerate(zip(*inputs(point), strict=True)):
+                # The objective runs on the host, so the optimizer's loops must run there too.
+                with jax.disable_jit():
+                    change, states[i] = step(_host_loss(space[[i]], rows[i]), states[i], *own)
+                changes.append(change)
+            return np.array(changes)
+
+        return one_by_one
+
+    def together(point: Point) -> np.ndarray:
+        nonlocal state
+        change, state = compiled(state, *inputs(point))
+        return np.asarray(change)
+
+    return together
+
+
+def _host_loss(space: Unconstrained, rows: float) -> Callable[[Any], Any]:
+    def with_slope(y: Any) -> tuple[Any, Any]:
+        with jax.disable_jit(False):
+            point = space.at(np.array(y)[None])
+        return jax.numpy.asarray(-point.value[0] / rows), -point.gradient[0] / rows
+
+    loss = jax.custom_vjp(lambda y: with_slope(y)[0])
+    loss.defvjp(with_slope, lambda slope, weight: (weight * slope,))
+    return loss

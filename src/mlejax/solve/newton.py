@@ -1,0 +1,259 @@
+"""Trust-region Newton with bounds, on the host, for a batch of problems."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlejax.evaluate.objective import Point
+from mlejax.solve.charts import LONGEST_CURVED_STEP, Chart, chart, moved
+from mlejax.solve.problem import EPSILON, Ending, Problems, Settings, Solution, put, take
+from mlejax.solve.quadratic import Quadratic, diagonal, quadratic, trust_region_step
+
+RUNAWAY = 1e25  # no log-likelihood is this large
+_FAINT = 1e-5  # a gain this small may be no larger than the rounding in the value
+_TRIALS = 60
+_MEMORY = 0.7  # how much of a coordinate's scale survives an iteration
+
+
+class _State(NamedTuple):
+    point: Point
+    radius: np.ndarray
+    scale: np.ndarray
+    was_curved: np.ndarray
+    sharpest: np.ndarray
+    is_close: np.ndarray  # the last step was a short Newton step, so bounds are far off
+    decrement: np.ndarray
+    streak: np.ndarray  # of Newton steps that gained more than predicted
+    next_snap: np.ndarray  # iteration from which a bound may be tried again
+
+
+def pressed(problems: Problems, point: Point) -> np.ndarray:
+    """The coordinates that sit on a bound and would rather cross it."""
+    outward = (point.x >= problems.upper).astype(float) - (point.x <= problems.lower)
+    slope = outward * point.gradient
+    return (slope > 0) | ((slope == 0) & (outward != 0) & (diagonal(point.information) >= 0))
+
+
+def resolution(point: Point, free: np.ndarray) -> np.ndarray:
+    """The decrement that comes from merely rounding each coordinate to float64."""
+    return (free * (EPSILON * point.x) ** 2 * np.abs(diagonal(point.information))).sum(1)
+
+
+def reachable(tol: float, point: Point, free: np.ndarray) -> np.ndarray:
+    return np.clip(10 * resolution(point, free), tol, max(tol, 1e-3))
+
+
+def newton(
+    problems: Problems,
+    start: Point,
+    settings: Settings,
+    radius: np.ndarray | float = np.inf,
+    enough: np.ndarray | None = None,
+    known: Point | None = None,
+) -> Solution:
+    """Climb from `start` until the decrement is negligible or no step helps.
+
+    With `enough`, a problem also stops once it is clear that it cannot reach that value.
+    With a `known` maximum, it stops once it is within a standard error of that.
+    """
+    count, size = start.x.shape
+    alive = np.flatnonzero(start.value > -np.inf)
+    result = Solution(
+        take(start, np.arange(count)),
+        np.full(count, Ending.NOT_FINITE),
+        np.zeros(count, int),
+        np.full(count, np.inf),
+        np.zeros((count, size)),
+    )
+    zeros = np.zeros((count, size))
+    state = _State(
+        start,
+        np.broadcast_to(radius, count),
+        zeros,
+        zeros > 0,
+        zeros,
+        np.zeros(count, bool),
+        np.full(count, np.inf),
+        np.zeros(count, int),
+        np.zeros(count, int),
+    )
+    state, problems = take(state, alive), problems[alive]
+    for iteration in range(settings.max_iter + 1):
+        if not alive.size:
+            break
+        previous = state.decrement
+        state, free, path, model = _modelled(problems, state)
+        point, decrement = state.point, state.decrement
+        settings.report(point.value, decrement, problems.objective.method)
+        is_polished = (decrement < 1e-19) | (decrement > 1e-3 * previous) | (not settings.polish)
+        is_small = decrement < reachable(settings.tol, point, free)
+        done = is_small & is_polished & ~model.is_saddle
+        if enough is not None:
+            done |= model.is_concave & (point.value + 10 * decrement + 1e-3 < enough[alive])
+        ending = np.full(len(alive), Ending.EXHAUSTED if iteration == settings.max_iter else -1)
+        ending[done] = Ending.STATIONARY
+        if known is not None:
+            offset = point.x - known.x
+            ending[((offset @ known.information[0]) * offset).sum(1) < 1] = Ending.KNOWN
+        # A peak narrower than the spacing of float64 cannot be followed any further.
+        ending[resolution(point, free) > 1e4 * (1 + np.abs(point.value))] = Ending.STALLED
+        ending[point.value > RUNAWAY] = Ending.RUNAWAY
+        if (ending < 0).any():
+            stalled = _advance(problems, state, path, model, np.flatnonzero(ending < 0), iteration)
+            ending[stalled] = Ending.STALLED
+        if (over := ending >= 0).any():
+            ending[is_small & (ending < Ending.RUNAWAY)] = Ending.STATIONARY
+            steps = np.full(len(alive), iteration)
+            ended = Solution(point, ending, steps, decrement, state.sharpest)
+            put(result, alive[over], take(ended, over))
+            state, problems, alive = take(state, ~over), problems[~over], alive[~over]
+    return result
+
+
+def _modelled(problems: Problems, state: _State) -> tuple[_State, np.ndarray, Chart, Quadratic]:
+    point = state.point
+    x, gradient, own = point.x, point.gradient, diagonal(point.information)
+    below, above = x - problems.lower, problems.upper - x
+    # Beside a bound that the slope leads away from, a log scale would only crawl.
+    inward_slope = np.where(below < above, gradient, -gradient)
+    is_leaving = (inward_slope > 0) & (np.minimum(below, above) * own < inward_slope / 4)
+    path = chart(x, problems.lower, problems.upper, ~is_leaving & ~state.is_close[:, None])
+    slope = gradient * path.rate
+    curvature = np.abs(own * path.rate**2 - slope * path.bend)
+    # A coordinate with slope but no curvature still gets a finite step.
+    scale = np.sqrt(np.maximum(curvature, slope**2 / (100 + 4 * np.abs(point.value[:, None]))))
+    remembered = np.where(state.was_curved == path.is_curved, state.scale, 0.0)
+    scale = np.maximum(scale, _MEMORY * remembered)
+    usable = np.where(
+        (scale > 1e-150) & (scale < np.inf), scale, path.rate / np.maximum(np.abs(x), 1.0)
+    )
+    free = ~problems.held & ~pressed(problems, point)
+    model = quadratic(problems, point, free, usable, path)
+    if (on_bound := free & (np.minimum(below, above) == 0)).any():
+        outward = np.where(below == 0, -1.0, 1.0) * on_bound
+        free = free & ~(outward * model.step(model.newton) > 0)
+        model = quadratic(problems, point, free, usable, path)
+        # Where only curvature leads off the bound, make the rising direction the inward one.
+        is_backward = (outward[:, None] @ model.directions)[:, 0] > 0
+        flip = np.where(is_backward & (model.slopes == 0), -1.0, 1.0)
+        model = model._replace(directions=model.directions * flip[:, None])
+    state = state._replace(
+        scale=scale,
+        was_curved=path.is_curved,
+        sharpest=np.maximum(state.sharpest, np.abs(own)),
+        decrement=model.decrement,
+    )
+    return state, free, path, model
+
+
+def _advance(
+    problems: Problems, state: _State, path: Chart, model: Quadratic, i: np.ndarray, iteration: int
+) -> np.ndarray:
+    """Give the problems `i` one accepted step, in place. Returns those that found none."""
+    stalled = []
+    first_radius = np.sqrt(1 + np.minimum(state.decrement, np.abs(state.point.value)))
+    np.copyto(state.radius, first_radius, where=np.isinf(state.radius) & ~model.is_concave)
+    faint_failures = np.zeros(len(state.radius), int)
+    for _ in range(_TRIALS):
+        here, local, along = take(state.point, i), take(model, i), take(path, i)
+        u = trust_region_step(local, state.radius[i])
+        longest = np.abs(local.step(u) * along.is_curved).max(1, keepdims=True)
+        u = u / np.maximum(longest / LONGEST_CURVED_STEP, 1.0)
+        step, length, predicted = local.step(u), np.linalg.norm(u, axis=1), local.gain(u)
+        is_newton = local.is_concave & (predicted > 0.4999 * state.decrement[i])
+        trial = problems[i].at(moved(here.x, along, step))
+        gain = trial.value - here.value
+        noise = 20 * EPSILON * np.abs(here.value) + 2 * np.sqrt(
+            np.minimum(resolution(here, ~problems.held[i]), 1e-3)
+        )
+        new_slopes = ((trial.gradient * along.rate)[:, None] @ local.directions)[:, 0]
+        contracts = local._replace(slopes=new_slopes).decrement < 0.02 * state.decrement[i]
+        is_faint = predicted < np.maximum(_FAINT, 10 * noise)
+        # A faint gain is believed only if it is the size that the derivatives predict.
+        is_credible = (np.abs(gain - predicted) < 0.9 * predicted + noise) & (
+            (predicted > noise) | is_newton
+        ) | (is_newton & contracts & (np.abs(gain) < 1e-3))
+        accepted = np.where(is_faint, is_credible, gain > 1e-3 * predicted)
+        accepted &= (trial.x != here.x).any(1)
+        ratio = np.where(is_faint, 1.0, gain / predicted)
+        grown = np.where(ratio > 0.75, 3 * length, 0.0)
+        state.radius[i] = np.where(
+            accepted & (ratio > 0.25),
+            np.maximum(np.where(np.isinf(state.radius[i]), length, state.radius[i]), grown),
+            np.where(accepted, 0.5, np.where(gain > -100 * predicted, 0.3, 0.1)) * length,
+        )
+        if accepted.any():
+            a = i[accepted]
+            state.streak[a] = ((state.streak[i] + 1) * (is_newton & (gain > 1.15 * predicted)))[
+                accepted
+            ]
+            relative = np.abs(trial.x - here.x) / np.minimum(along.below, along.above)
+            state.is_close[a] = (is_newton & ~(relative > 0.05).any(1))[accepted]
+            put(state.point, a, take(trial, accepted))
+            _extrapolate(
+                problems, state, a, here.x[accepted], take(along, accepted), step[accepted]
+            )
+            _snap(problems, state, a, (along.bend * step < -0.3)[accepted], iteration)
+        faint_failures[i] += is_faint & (np.abs(gain) < 1e-3)
+        is_hopeless = (trial.x == here.x).all(1) | (faint_failures[i] > 3) | ~(predicted > 1e-30)
+        stalled.append(i[~accepted & is_hopeless])
+        i = i[~accepted & ~is_hopeless]
+        if not i.size:
+            break
+    return np.concatenate([*stalled, i])
+
+
+def _extrapolate(
+    problems: Problems, state: _State, i: np.ndarray, x: np.ndarray, path: Chart, step: np.ndarray
+) -> None:
+    """Where Newton's steps keep falling short, as on an exponential, lengthen the last one."""
+    going = state.streak[i] >= 3
+    multiple = np.ones(len(i))
+    for _ in range(12):
+        if not going.any():
+            return
+        i, x, path, step, multiple = (
+            i[going],
+            x[going],
+            take(path, going),
+            step[going],
+            multiple[going],
+        )
+        here = take(state.point, i)
+        rate = chart(here.x, problems.lower, problems.upper, path.is_curved).rate
+        slope = (here.gradient * rate * step).sum(1)
+        # Stop short of where the gains would drown in rounding.
+        more = np.minimum(multiple, np.log(np.maximum(slope / _FAINT, 1.0)))
+        going = more >= 1
+        if not going.any():
+            return
+        multiple = multiple + more
+        trial = problems[i].at(moved(x, path, step * multiple[:, None]))
+        rate = chart(trial.x, problems.lower, problems.upper, path.is_curved).rate
+        gain = trial.value - here.value
+        going &= (gain > 0) & (gain <= slope * more) & ((trial.gradient * rate * step).sum(1) > 0)
+        put(state.point, i[going], take(trial, going))
+
+
+def _snap(
+    problems: Problems, state: _State, i: np.ndarray, is_approaching: np.ndarray, iteration: int
+) -> None:
+    """Try the bound itself for coordinates that are closing in on it."""
+    if not is_approaching.any():
+        return
+    here = take(state.point, i)
+    is_lower = here.x - problems.lower < problems.upper - here.x
+    bound = np.where(is_lower, problems.lower, problems.upper)
+    left = (bound - here.x) * here.gradient  # the gain still to be had, to first order
+    reaches = (bound - here.x) ** 2 * diagonal(here.information) < 2.5 * left
+    chosen = is_approaching & reaches & (left > 0) & (left < 0.1)
+    tried = chosen.any(1) & (state.next_snap[i] <= iteration)
+    if not tried.any():
+        return
+    i, chosen, here = i[tried], chosen[tried], take(here, tried)
+    trial = problems[i].at(np.where(chosen, bound[tried], here.x))
+    gain = trial.value - here.value
+    stays = (pressed(problems, trial) | ~chosen).all(1)
+    good = stays & (gain > -20 * EPSILON * np.abs(here.value)) & (gain < 1)
+    put(state.point, i[good], take(trial, good))
+    state.next_snap[i[~good]] = iteration + 4

@@ -1,0 +1,119 @@
+"""A batch of maximisation problems, and what a solver makes of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from mlejax.evaluate.objective import Objective, Point
+
+Batch = TypeVar("Batch", bound=tuple)
+EPSILON = float(np.finfo(np.float64).eps)
+
+
+def take(batch: Batch, index: Any) -> Batch:
+    """Some of the problems in a record whose fields all have the batch axis first."""
+    fields = (take(field, index) if isinstance(field, tuple) else field[index] for field in batch)
+    return type(batch)(*fields)  # type: ignore[arg-type]
+
+
+def put(batch: Batch, index: Any, part: Batch) -> None:
+    for field, new in zip(batch, part, strict=True):
+        if isinstance(field, tuple):
+            put(field, index, new)
+        else:
+            field[index] = new
+
+
+def join(batches: Sequence[Batch]) -> Batch:
+    groups = zip(*batches, strict=True)
+    fields = (join(g) if isinstance(g[0], tuple) else np.concatenate(g) for g in groups)
+    return type(batches[0])(*fields)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Problems:
+    objective: Objective
+    lower: np.ndarray
+    upper: np.ndarray
+    datasets: np.ndarray  # (problems,)
+    held: np.ndarray  # (problems, coordinates): not to be moved
+
+    def __getitem__(self, index: Any) -> "Problems":
+        return Problems(
+            self.objective, self.lower, self.upper, self.datasets[index], self.held[index]
+        )
+
+    def holding(self, more: np.ndarray) -> "Problems":
+        return replace(self, held=self.held | more)
+
+    def at(self, x: np.ndarray, kind: str = "hessian", basis: np.ndarray | None = None) -> Point:
+        """The objective at `x`. The value is -inf wherever it or a needed derivative is not finite.
+
+        A value of +inf is kept, as evidence that there is no maximum.
+        """
+        point = self.objective.evaluate(x, self.datasets, kind, basis)
+        gradient, matrix = point.gradient, point.information
+        if not (np.isfinite(gradient).all() and np.isfinite(matrix).all()):
+            gradient = np.where(self.held, 0.0, gradient)
+            if basis is None and matrix.size:
+                matrix = np.where(self.held[:, None] | self.held[:, :, None], 0.0, matrix)
+        usable = np.isfinite(gradient).all(1) & np.isfinite(matrix).all((1, 2))
+        value = np.where(
+            (usable & ~np.isnan(point.value)) | (point.value == np.inf), point.value, -np.inf
+        )
+        if not usable.all():
+            gradient = np.where(usable[:, None], gradient, 0.0)
+            matrix = np.where(usable[:, None, None], matrix, 0.0)
+        return Point(x, value, gradient, matrix)
+
+    def values(self, x: np.ndarray) -> np.ndarray:
+        """The value alone; -inf outside the bounds."""
+        inside = ((self.lower <= x) & (x <= self.upper)).all(1)
+        values = np.full(len(x), -np.inf)
+        if inside.any():
+            values[inside] = self[inside].at(x[inside], "gradient").value
+        return values
+
+
+class Step(NamedTuple):
+    """One line of the iteration log."""
+
+    iteration: int
+    loglik: float
+    decrement: float  # squared distance to the maximum, in standard errors; NaN if not known
+    method: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    tol: float = 1e-10
+    max_iter: int = 500
+    polish: bool = True  # go on past `tol` while each step doubles the correct digits
+    observe: Callable[[float, float, str, int | None], None] | None = None
+
+    def report(
+        self, value: np.ndarray, decrement: np.ndarray, method: str, step: int | None = None
+    ) -> None:
+        """Log the first problem's progress, at `step` of this method or else at its next."""
+        if self.observe:
+            self.observe(float(value[0]), float(decrement[0]), method, step)
+
+
+class Ending(IntEnum):
+    STATIONARY = 0
+    STALLED = 1  # no step improves the value
+    EXHAUSTED = 2  # out of iterations
+    RUNAWAY = 3  # the value is growing without bound
+    NOT_FINITE = 4  # at the start
+    KNOWN = 5  # heading for a maximum that was found before
+
+
+class Solution(NamedTuple):
+    point: Point
+    ending: np.ndarray
+    iterations: np.ndarray
+    decrement: np.ndarray
+    sharpest: np.ndarray  # each coordinate's greatest curvature on the way

@@ -1,0 +1,132 @@
+"""The quadratic model of the log-likelihood around a point, and the steps that it suggests."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+
+from mlejax.evaluate.objective import Point
+from mlejax.solve.charts import Chart
+from mlejax.solve.problem import EPSILON, Problems
+
+ILL_CONDITIONED = 1e-9  # below this eigenvalue ratio, differentiate again along the weak directions
+_NULL = 1e-25  # below this ratio, even that cannot tell curvature from rounding
+_SADDLE = -1e-3  # milder negative curvature may be a flat ridge seen from just beside it
+_CHOLESKY_FROM = 40  # parameters
+
+
+class Quadratic(NamedTuple):
+    """``slopes @ u - curvatures @ u**2 / 2`` is the gain from the step ``directions @ u``."""
+
+    directions: np.ndarray
+    curvatures: np.ndarray
+    slopes: np.ndarray
+    is_null: np.ndarray  # for each direction
+    is_refined: np.ndarray
+
+    @property
+    def is_concave(self) -> np.ndarray:
+        return ((self.curvatures > 0) & ~self.is_null).all(1)
+
+    @property
+    def is_saddle(self) -> np.ndarray:
+        return self.curvatures.min(1) < _SADDLE
+
+    @property
+    def newton(self) -> np.ndarray:
+        """The Newton step, with each curvature taken as positive."""
+        return self.slopes / np.maximum(np.abs(self.curvatures), 1e-100)
+
+    @property
+    def decrement(self) -> np.ndarray:
+        """The squared distance to the maximum, in standard errors."""
+        return (self.slopes * self.newton).sum(1)
+
+    def gain(self, u: np.ndarray) -> np.ndarray:
+        return (u * (self.slopes - 0.5 * self.curvatures * u)).sum(1)
+
+    def step(self, u: np.ndarray) -> np.ndarray:
+        return (self.directions @ u[..., None])[..., 0]
+
+
+def diagonal(matrices: np.ndarray) -> np.ndarray:
+    return np.diagonal(matrices, axis1=1, axis2=2)
+
+
+def transposed(matrices: np.ndarray) -> np.ndarray:
+    return matrices.swapaxes(-1, -2)
+
+
+def quadratic(
+    problems: Problems, point: Point, free: np.ndarray, scale: np.ndarray, path: Chart | None = None
+) -> Quadratic:
+    """The model in the `free` coordinates, along `path`, with steps measured in units of `scale`."""
+    rate, bend = (1.0, 0.0) if path is None else (path.rate, path.bend)
+    unit = np.where(free, 1 / scale, 0.0)
+    reach = rate * unit
+    gradient = point.gradient * reach
+    extra = np.where(free, -gradient * bend * unit, 1.0)
+    matrix = point.information * reach[:, None] * reach[:, :, None]
+    size = free.shape[1]
+    matrix[:, range(size), range(size)] += extra
+    curvatures, basis = _diagonalised(np.nan_to_num(matrix, posinf=1e150, neginf=-1e150))
+    is_refined = np.zeros(len(free), bool)
+    largest = np.abs(curvatures).max(1, keepdims=True)
+    for _ in range(2):
+        share = np.abs(curvatures) / largest
+        i = np.flatnonzero(share.min(1) < ILL_CONDITIONED)
+        if not i.size or not problems.objective.can_refine:
+            break
+        stretch = np.sqrt(np.maximum(1e-8 / np.maximum(share[i], 1e-16), 1.0))
+        stretched = basis[i] * stretch[:, None]
+        again = problems[i].at(point.x[i], basis=stretched * reach[i, :, None])
+        matrix = again.information + transposed(stretched) @ (stretched * extra[i, :, None])
+        good = np.isfinite(again.value)
+        i, stretched = i[good], stretched[good]
+        curvatures[i], turn = np.linalg.eigh(matrix[good])
+        basis[i], is_refined[i] = stretched @ turn, True
+    length = np.linalg.norm(basis, axis=1)
+    slopes = (gradient[:, None] @ basis)[:, 0]
+    rounding = length * (1 + np.linalg.norm(gradient, axis=1, keepdims=True))
+    is_null = np.abs(curvatures) <= _NULL * np.maximum(largest, 1.0) * length**2
+    # A slope that is only rounding, over a tiny curvature, would be a huge step.
+    noise = np.where(is_null, 1e-9, np.where(length > 2, 20 * EPSILON, 0.0)) * rounding
+    slopes = np.where(np.abs(slopes) <= noise, 0.0, slopes)
+    return Quadratic(basis * unit[:, :, None], curvatures, slopes, is_null, is_refined)
+
+
+def _diagonalised(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Values and a basis V such that V'MV is diagonal: by Cholesky if large and safe."""
+    if matrices.shape[1] < _CHOLESKY_FROM:
+        return np.linalg.eigh(matrices)
+    values, bases = np.ones(matrices.shape[:2]), np.empty_like(matrices)
+    for i, matrix in enumerate(matrices):
+        factor, failed = lapack.dpotrf(matrix, clean=True)
+        inverse = factor if failed else lapack.dtrtri(factor)[0]
+        if failed or np.sum(inverse**2) * np.abs(matrix).sum(1).max() * ILL_CONDITIONED > 1:
+            values[i], bases[i] = np.linalg.eigh(matrix)
+        else:
+            bases[i] = inverse
+    return values, bases
+
+
+def trust_region_step(model: Quadratic, radius: np.ndarray) -> np.ndarray:
+    """The step no longer than about `radius` that the model says gains most."""
+    is_saddle = model.is_saddle[:, None]
+    least = model.curvatures.min(1, keepdims=True)
+    curvatures = np.where(is_saddle, model.curvatures - least, np.abs(model.curvatures))
+    slopes, radius = model.slopes, radius[:, None]
+    # Start where no single direction overshoots; Newton's method then rises to the root.
+    shift = np.maximum(np.abs(slopes) / radius - curvatures, 1e-100).max(1, keepdims=True)
+    for _ in range(20):
+        u = slopes / (curvatures + shift)
+        length = np.linalg.norm(u, axis=1, keepdims=True)
+        too_long = length > 1.05 * radius
+        if not too_long.any():
+            break
+        slope = ((u / length) ** 2 / (curvatures + shift)).sum(1, keepdims=True)
+        shift = shift + np.where(too_long, (length / radius - 1) / slope, 0.0)
+    # At a saddle the slope says nothing: spend what is left on the rising direction.
+    spare = np.where(is_saddle & (length < 0.9 * radius), np.sqrt(np.abs(radius**2 - length**2)), 0)
+    rising = np.arange(u.shape[1]) == model.curvatures.argmin(1)[:, None]
+    return u + np.where(rising, np.copysign(spare, u), 0.0)

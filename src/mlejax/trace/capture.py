@@ -1,0 +1,159 @@
+"""Tracing the user's function afresh, and wording the ways in which that fails."""
+
+import os
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.data import widened
+from mlejax.declare.layout import Layout
+from mlejax.errors import InputError
+from mlejax.trace.program import LIBRARY_FOLDERS, Program, bodies, flatten, is_library
+
+# JAX remembers the bodies of scan, cond and jit along with the globals that they read.
+# Under a new value of this context it traces them again.
+_FRESH = jax.make_user_context(default_value=None)
+_has_own_bodies: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
+
+_ADVICE = {
+    jax.errors.TracerArrayConversionError: (
+        "It passes a parameter or data to NumPy or SciPy, which JAX cannot differentiate. Use "
+        "jax.numpy and jax.scipy instead: jnp.log for np.log, jax.scipy.stats for scipy.stats, "
+        "and jnp.asarray(table)[index] to look up a NumPy array."
+    ),
+    jax.errors.TracerBoolConversionError: (
+        "It uses Python's `if`, `while`, `and`, `or`, `min` or `max` on a parameter or data. "
+        "Write jnp.where(condition, a, b), `&`, `|`, jnp.minimum or jnp.maximum instead. To keep "
+        "a parameter in range, declare it with mle.positive() or mle.bounded()."
+    ),
+    jax.errors.NonConcreteBooleanIndexError: (
+        "It selects rows with a boolean mask, which makes the shape depend on values. Compute "
+        "every row and choose with jnp.where(mask, a, b) instead."
+    ),
+    (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError): (
+        "It needs a parameter or data as a plain Python number, as float(), int(), range() and "
+        "the math module do. Use jax.numpy instead (jnp.log for math.log), and take sizes from "
+        "shapes or pass them as Python integers."
+    ),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    """A function as a program of the working vector and then `arrays`."""
+
+    program: Program
+    arrays: tuple[Any, ...]  # the data's leaves, then the arrays that the function captured
+    labels: tuple[str, ...]  # of the data's leaves
+    shared: tuple[bool, ...]  # for each of the data's leaves
+
+
+def capture(
+    function: Callable[..., Any], layout: Layout, data: Mapping[str, Any], shared: frozenset[str]
+) -> Capture:
+    """Trace `function` at the shapes of `data`. No value is read and nothing is allocated."""
+    if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+        raise InputError(
+            "JAX's 64-bit mode has been switched off, and float32 is too coarse for standard "
+            'errors. Call jax.config.update("jax_enable_x64", True) before fitting.'
+        )
+    paths, structure = jax.tree_util.tree_flatten_with_path(dict(data))
+    leaves = [leaf for _, leaf in paths]
+    # Integers stay concrete, so that they can serve as sizes.
+    traced = [i for i, leaf in enumerate(leaves) if not isinstance(leaf, np.generic | str)]
+    labels = tuple(paths[i][0][0].key + jax.tree_util.keystr(paths[i][0][1:]) for i in traced)
+    is_shared = tuple(paths[i][0][0].key in shared for i in traced)
+    arrays = [leaves[i] for i in traced]
+
+    def flat_function(x: jax.Array, *tracers: jax.Array) -> list[jax.Array]:
+        given = dict(zip(traced, tracers, strict=True))
+        arguments = structure.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves))
+        return _results(function(**layout.arguments(x), **arguments))
+
+    abstract = [jax.ShapeDtypeStruct(layout.box.shape[1:], np.float64)]
+    abstract += [jax.ShapeDtypeStruct(array.shape, widened(array.dtype)) for array in arrays]
+    try:
+        closed = _trace(function, flat_function, abstract)
+    except InputError:
+        raise
+    except (TypeError, ValueError, IndexError) as error:
+        shapes = {label: array.shape for label, array in zip(labels, arrays, strict=True)}
+        raise InputError(_explanation(error, shapes, is_shared, layout)) from error
+    program, captured = flatten(closed)
+    return Capture(program, (*arrays, *map(_plain, captured)), labels, is_shared)
+
+
+def _trace(function: Callable[..., Any], flat: Callable[..., Any], abstract: list[Any]) -> Any:
+    if function not in _has_own_bodies:
+        closed = jax.make_jaxpr(lambda *arguments: flat(*arguments))(*abstract)
+        if not any(_own_bodies(closed, in_library=False)):
+            return closed
+        _has_own_bodies.add(function)
+    with _FRESH(object()):
+        return jax.make_jaxpr(lambda *arguments: flat(*arguments))(*abstract)
+
+
+def _own_bodies(closed: Any, in_library: bool) -> Iterator[bool]:
+    for eqn in getattr(closed, "jaxpr", closed).eqns:
+        # fori_loop and map wrap the user's body in a function of JAX's own.
+        is_control_flow = eqn.primitive.name in ("scan", "while", "cond")
+        for body in bodies(eqn):
+            yield not is_library(body) or (is_control_flow and not in_library)
+            yield from _own_bodies(body, in_library=True)
+
+
+def _plain(array: Any) -> Any:
+    """A captured array, without the wrapper that JAX puts around NumPy arrays."""
+    return array if isinstance(array, jax.Array) else np.asarray(array)
+
+
+def _results(returned: Any) -> list[jax.Array]:
+    parts = list(returned) if isinstance(returned, tuple) else [returned]
+    for part in parts:
+        is_number = isinstance(part, jax.Array | np.ndarray | np.generic | int | float)
+        if not is_number or jnp.iscomplexobj(part):
+            found = "complex numbers" if is_number else type(part).__name__
+            raise InputError(
+                f"The function returned {found}. It must return the log-likelihood: an array "
+                "with one term for each observation, a scalar, or a tuple of these."
+            )
+    return [jnp.asarray(part, np.float64) for part in parts]
+
+
+def _explanation(
+    error: Exception, shapes: dict[str, tuple[int, ...]], shared: tuple[bool, ...], layout: Layout
+) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [
+        frame
+        for frame in frames
+        if not frame.filename.startswith(LIBRARY_FOLDERS) and "site-packages" not in frame.filename
+    ]
+    opening = "The function cannot be traced"
+    if own:
+        opening += f" at {os.path.basename(own[-1].filename)}, line {own[-1].lineno}"
+        opening += f": `{own[-1].line}`" if own[-1].line else ""
+    # NumPy sometimes wraps JAX's complaint in one of its own.
+    for kind, advice in _ADVICE.items():
+        if isinstance(error, kind) or isinstance(error.__cause__, kind):
+            return f"{opening}. {advice}"
+    message = f"{opening}. {type(error).__name__}: {str(error).strip().splitlines()[0]}"
+    counts = {
+        label: shape[0]
+        for (label, shape), is_shared in zip(shapes.items(), shared, strict=True)
+        if shape and not is_shared
+    }
+    if len(set(counts.values())) > 1:
+        found = ", ".join(f"{label!r} has {count} rows" for label, count in counts.items())
+        message += (
+            f"\nThe data have unequal row counts: {found}. Arguments that describe the same "
+            "observations need the same number of rows."
+        )
+    shapes = {label: leaf.start.shape for label, leaf in layout.leaves.items()} | shapes
+    return message + "\nShapes: " + ", ".join(f"{name} {shape}" for name, shape in shapes.items())

@@ -1,0 +1,167 @@
+"""Lookups by index. JAX clamps an index that is out of range and says nothing."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.trace.program import Op, Program, edit_everywhere
+
+_REARRANGING = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
+_LOOKUPS = ("gather", "dynamic_slice", "own_row_lookup", "scatter-add", "scatter")
+
+
+class Index(NamedTuple):
+    op: Op
+    slot: int | None  # where the index comes from, if it is that slot plus `offset`
+    offset: float
+    size: int  # it must lie in range(size)
+
+
+def indices(program: Program) -> Iterator[Index]:
+    """Every index that does not depend on the parameters."""
+    moving = program.downstream(program.inputs[:1])
+    for owner, op in program.all_ops():
+        if not _is_lookup(op):
+            continue
+        for slot, size in _components(owner, op):
+            origin, offset = _origin(owner, slot)
+            if owner is not program:
+                if origin not in owner.literals or not 0 <= owner.literals[origin] + offset < size:
+                    yield Index(op, None, 0, size)
+            elif slot not in moving:
+                is_known = origin in program.inputs or origin in program.literals
+                if not _counts_up(program, origin, offset, size):
+                    yield Index(op, origin if is_known else None, offset, size)
+
+
+def index_range(index: Index, values: Mapping[int, Any]) -> tuple[float, float] | None:
+    """The least and greatest value of `index`, if it is known without running the program."""
+    if index.slot is None or isinstance(values[index.slot], jax.core.Tracer):
+        return None
+    source = values[index.slot]
+    return float(source.min()) + index.offset, float(source.max()) + index.offset
+
+
+def strict(program: Program) -> Program:
+    """`program`, changed so that using an index that is out of range spoils the result."""
+    data = program.downstream(program.inputs[1:])
+    ops = [
+        op._replace(name="copy", apply=jnp.asarray, params={}, inputs=op.inputs[1:2])
+        if _wraps_negatives(program, op) and op.inputs[1] in data
+        else op
+        for op in program.ops
+    ]
+
+    def spoiling(inner: Program) -> Program:
+        edited = [
+            op._replace(apply=partial(_spoiled, op), params={**op.params, "strict": True})
+            if _is_lookup(op)
+            else op
+            for op in inner.ops
+        ]
+        return replace(inner, ops=tuple(edited))
+
+    return edit_everywhere(replace(program, ops=tuple(ops)), spoiling)
+
+
+def with_own_row_lookups(program: Program, values: Mapping[int, Any]) -> Program:
+    """Rewrite ``table[arange(n), index]``, which looks as if it could reach any row."""
+
+    def numbers_rows(slot: int, count: int) -> bool:
+        origin, offset = _origin(program, slot)
+        if program.types[origin].shape != (count,) or offset:
+            return False
+        if isinstance(values.get(origin), np.ndarray):
+            return bool((values[origin] == np.arange(count)).all())
+        return _counts_up(program, origin, 0, count)
+
+    def rewritten(op: Op) -> Op:
+        if op.name != "gather" or op.params["dimension_numbers"].start_index_map != (0, 1):
+            return op
+        table, out = program.types[op.inputs[0]].shape, program.types[op.outputs[0]].shape
+        (row, count), (column, _) = _components(program, op)
+        if len(table) != 2 or out != (count,) or row == column or not numbers_rows(row, count):
+            return op
+        inputs = (op.inputs[0], column)
+        return op._replace(name="own_row_lookup", apply=_pick, params={}, inputs=inputs)
+
+    changed = replace(program, ops=tuple(map(rewritten, program.ops)))
+    return changed.section(program.inputs, program.outputs)
+
+
+def _pick(table: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(table, index, axis=1, mode="clip")[:, 0]
+
+
+def _is_lookup(op: Op) -> bool:
+    return op.name in _LOOKUPS and op.params.get("mode") != jax.lax.GatherScatterMode.CLIP
+
+
+def _sizes(name: str, table: tuple[int, ...], params: Mapping[str, Any]) -> list[int]:
+    """How many values each component of the index may take."""
+    if name == "own_row_lookup":
+        return [table[1]]
+    if name.startswith("scatter"):
+        return [table[axis] for axis in params["dimension_numbers"].scatter_dims_to_operand_dims]
+    axes = params["dimension_numbers"].start_index_map if name == "gather" else range(len(table))
+    return [table[axis] - params["slice_sizes"][axis] + 1 for axis in axes]
+
+
+def _components(program: Program, op: Op) -> list[tuple[int, int]]:
+    sizes = _sizes(op.name, program.types[op.inputs[0]].shape, op.params)
+    slots = op.inputs[1:] if op.name == "dynamic_slice" else op.inputs[1:2] * len(sizes)
+    joined = program.producers.get(op.inputs[1]) if sizes else None
+    if joined and joined.name == "concatenate" and len(joined.inputs) == len(sizes) > 1:
+        slots = joined.inputs
+    return list(zip(slots, sizes, strict=True))
+
+
+def _origin(program: Program, slot: int) -> tuple[int, float]:
+    offset = 0.0
+    while op := program.producers.get(slot):
+        if op.name in _REARRANGING:
+            slot = op.inputs[0]
+        elif _wraps_negatives(program, op):
+            slot = op.inputs[1]
+        elif op.name in ("add", "sub") and op.inputs[1] in program.literals:
+            offset += (1 if op.name == "add" else -1) * program.literals[op.inputs[1]]
+            slot = op.inputs[0]
+        else:
+            break
+    return slot, offset
+
+
+def _counts_up(program: Program, slot: int, offset: float, size: int) -> bool:
+    op = program.producers.get(slot)
+    if op is None or op.name != "iota":
+        return False
+    return 0 <= offset <= size - program.types[slot].shape[op.params["dimension"]]
+
+
+def _wraps_negatives(program: Program, op: Op) -> bool:
+    """Whether `op` is the ``where(i < 0, i + size, i)`` that JAX puts before a lookup."""
+    if op.name != "select_n" or program.types[op.outputs[0]].dtype.kind != "i":
+        return False
+    test, wrapped = (program.producers.get(op.inputs[i]) for i in (0, -1))
+    if test is None or wrapped is None or (test.name, wrapped.name) != ("lt", "add"):
+        return False
+    is_sign_test = program.literals.get(test.inputs[1]) == 0
+    return is_sign_test and test.inputs[0] == wrapped.inputs[0] == op.inputs[1]
+
+
+def _spoiled(op: Op, table: Any, *rest: Any, strict: bool, **params: Any) -> jax.Array:
+    result = op.apply(table, *rest, **params)
+    sizes = np.array(_sizes(op.name, table.shape, params))
+    index = jnp.stack(rest) if op.name == "dynamic_slice" else rest[0]
+    outside = ((index < 0) | (index >= sizes)).any(-1)
+    if op.name.startswith("scatter"):  # segment_sum documents that negative ids are dropped
+        outside = (index >= sizes).any()
+    elif op.name == "gather":
+        outside = jnp.expand_dims(outside, params["dimension_numbers"].offset_dims)
+    spoiled = jnp.nan if result.dtype.kind == "f" else ~result
+    return jnp.where(outside, spoiled, result)

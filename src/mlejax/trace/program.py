@@ -1,0 +1,268 @@
+"""A flat list of operations, made from a jaxpr, that is easy to analyse, edit and run.
+
+Values live in numbered slots. Nested `jit` calls are inlined, captured arrays become
+inputs, and repeated operations are merged.
+"""
+
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+_INLINED = {"jit": "jaxpr", "pjit": "jaxpr", "closed_call": "call_jaxpr", "core_call": "call_jaxpr"}
+CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+LIBRARY_FOLDERS = tuple(
+    os.path.dirname(path) + os.sep for path in (jax.__file__, os.path.dirname(__file__))
+)
+
+
+class Type(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+
+class Op(NamedTuple):
+    name: str
+    apply: Callable[..., Any]  # (*operands, **params) -> one result, or a list of them
+    params: Mapping[str, Any]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    traceback: Any = None
+    has_effects: bool = False
+
+    def run(self, *operands: Any) -> Sequence[Any]:
+        result = self.apply(*operands, **self.params)
+        return result if isinstance(result, list | tuple) else [result]
+
+    def location(self) -> str:
+        """The user's line that made this operation, as `` (file, line n)``."""
+        for frame in self.traceback.frames if self.traceback else ():
+            if not frame.file_name.startswith(LIBRARY_FOLDERS):
+                return f" ({os.path.basename(frame.file_name)}, line {frame.line_num})"
+        return ""
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    inputs: tuple[int, ...]
+    ops: tuple[Op, ...]
+    outputs: tuple[int, ...]
+    types: Mapping[int, Type]
+    literals: Mapping[int, Any]
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        values = {**self.literals, **dict(zip(self.inputs, arguments, strict=True))}
+        for op in self.ops:
+            values.update(zip(op.outputs, op.run(*(values[i] for i in op.inputs)), strict=True))
+        return [values[slot] for slot in self.outputs]
+
+    @cached_property
+    def producers(self) -> dict[int, Op]:
+        return {slot: op for op in self.ops for slot in op.outputs}
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for two programs exactly when they compute the same values the same way."""
+        number = {slot: i for i, slot in enumerate(self.inputs)}
+
+        def name(slot: int) -> Hashable:
+            return _frozen(self.literals[slot]) if slot in self.literals else number[slot]
+
+        steps = []
+        for op in self.ops:
+            steps.append((op.name, _frozen_params(op), tuple(map(name, op.inputs))))
+            for slot in op.outputs:
+                number[slot] = len(number)
+        signature = tuple(self.types[slot] for slot in self.inputs)
+        return signature, tuple(steps), tuple(map(name, self.outputs))
+
+    def section(self, inputs: Iterable[int], outputs: Iterable[int]) -> "Program":
+        """The operations that lead from the slots `inputs` to the slots `outputs`."""
+        inputs, outputs = tuple(inputs), tuple(outputs)
+        given = set(inputs)
+        needed, kept = set(outputs) - given, []
+        for op in reversed(self.ops):
+            if op.has_effects or not needed.isdisjoint(op.outputs):
+                kept.append(op)
+                needed.update(slot for slot in op.inputs if slot not in given)
+        return replace(self, inputs=inputs, ops=tuple(reversed(kept)), outputs=outputs)
+
+    def downstream(self, sources: Iterable[int]) -> set[int]:
+        """The slots that depend on any of `sources`, those included."""
+        reached = set(sources)
+        for op in self.ops:
+            if not reached.isdisjoint(op.inputs):
+                reached.update(op.outputs)
+        return reached
+
+    def upstream(self, targets: Iterable[int]) -> set[int]:
+        """The slots that any of `targets` depend on, those included."""
+        reached = set(targets)
+        for op in reversed(self.ops):
+            if not reached.isdisjoint(op.outputs):
+                reached.update(op.inputs)
+        return reached
+
+    def all_ops(self) -> Iterator[tuple["Program", Op]]:
+        """Every operation with its program, those inside loops and branches included."""
+        for op in self.ops:
+            yield self, op
+            for body in bodies(op):
+                yield from flatten(body)[0].all_ops()
+
+
+@dataclass
+class Builder:
+    """Collects the operations of a new program, or adds to those of an old one."""
+
+    ops: list[Op] = field(default_factory=list)
+    types: dict[int, Type] = field(default_factory=dict)
+    literals: dict[int, Any] = field(default_factory=dict)
+    captured: dict[int, Any] = field(default_factory=dict)
+    seen: dict[Hashable, Any] = field(default_factory=dict)
+
+    @classmethod
+    def extending(cls, program: Program) -> "Builder":
+        return cls(list(program.ops), dict(program.types), dict(program.literals))
+
+    def slot(self, value: Any) -> int:
+        self.types[len(self.types)] = Type(tuple(value.shape), value.dtype)
+        return len(self.types) - 1
+
+    def constant(self, value: Any, aval: Any) -> int:
+        """A literal for a plain scalar; a new input for anything else."""
+        is_literal = aval.shape == () and not isinstance(value, jax.Array)
+        if is_literal:
+            value = np.asarray(value, aval.dtype)[()]
+        key = _frozen(value) if is_literal else id(value)
+        if key not in self.seen:
+            self.seen[key] = self.slot(aval)
+            (self.literals if is_literal else self.captured)[self.seen[key]] = value
+        return self.seen[key]
+
+    def add(self, op: Op, results: Iterable[Any]) -> tuple[int, ...]:
+        """Append `op`, giving it output slots typed like `results`, unless it is there."""
+        key = object() if op.has_effects else (op.name, op.inputs, _frozen_params(op))
+        if key not in self.seen:
+            self.seen[key] = tuple(map(self.slot, results))
+            self.ops.append(op._replace(outputs=self.seen[key]))
+        return self.seen[key]
+
+    def inline(
+        self, closed: Any, inputs: Sequence[int], inlined: Mapping[str, str], caller: Any = None
+    ) -> list[int]:
+        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        slots = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(jaxpr.constvars, consts, strict=True):
+            slots[var] = self.constant(value, var.aval)
+
+        def read(var: Any) -> int:
+            return self.constant(var.val, var.aval) if isinstance(var, core.Literal) else slots[var]
+
+        for eqn in jaxpr.eqns:
+            name, operands = eqn.primitive.name, tuple(map(read, eqn.invars))
+            # JAX caches its own functions' bodies, so only the call site is this user's.
+            traceback = caller or eqn.source_info.traceback
+            results: Sequence[int]
+            if name in inlined:
+                body = eqn.params[inlined[name]]
+                results = self.inline(body, operands, inlined, is_library(body) and traceback)
+            elif name == "convert_element_type" and (
+                eqn.params["new_dtype"] == self.types[operands[0]].dtype
+            ):
+                results = operands
+            else:
+                apply = partial(_bind, eqn.primitive)
+                op = Op(name, apply, eqn.params, operands, (), traceback, bool(eqn.effects))
+                results = self.add(op, (var.aval for var in eqn.outvars))
+            slots.update(zip(eqn.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def program(self, inputs: Iterable[int], outputs: Iterable[int]) -> Program:
+        whole = Program((), tuple(self.ops), (), self.types, self.literals)
+        return whole.section(inputs, outputs)
+
+
+def flatten(closed: Any, keep_rules: bool = True) -> tuple[Program, list[Any]]:
+    """A jaxpr as a program, and the captured arrays, which are the program's last inputs.
+
+    A program that will not be differentiated again can drop custom derivative rules.
+    """
+    builder = Builder()
+    inputs = [builder.slot(var.aval) for var in getattr(closed, "jaxpr", closed).invars]
+    inlined = _INLINED if keep_rules else _INLINED | dict.fromkeys(CUSTOM_RULES, "call_jaxpr")
+    outputs = builder.inline(closed, inputs, inlined)
+    return builder.program([*inputs, *builder.captured], outputs), list(builder.captured.values())
+
+
+def bodies(op: Any) -> list[Any]:
+    """The jaxprs inside an operation or an equation."""
+    found = []
+    for value in op.params.values():
+        found.extend(filter(_is_jaxpr, value if isinstance(value, tuple) else (value,)))
+    return found
+
+
+def edit_everywhere(program: Program, edit: Callable[[Program], Program]) -> Program:
+    """Apply `edit` to `program` and to the bodies of its loops and branches."""
+
+    def edited(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(edited, value))
+        if not isinstance(value, core.ClosedJaxpr):
+            return value
+        inner, captured = flatten(value, keep_rules=False)
+        inner = edit_everywhere(inner, edit)
+        new = jax.make_jaxpr(lambda *operands: inner(*operands, *captured))(*value.in_avals)
+        return value if new.consts else new  # a body cannot take on new constants
+
+    ops = [
+        op._replace(params={name: edited(value) for name, value in op.params.items()})
+        if op.name in ("scan", "while", "cond")
+        else op
+        for op in program.ops
+    ]
+    return edit(replace(program, ops=tuple(ops)))
+
+
+def is_library(jaxpr: Any) -> bool:
+    """Whether `jaxpr` was traced from a function of JAX or mlejax, which has no user state."""
+    source = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
+    return source.partition(" at ")[2].startswith(LIBRARY_FOLDERS)
+
+
+def _bind(primitive: Any, /, *operands: Any, **params: Any) -> Any:
+    return primitive.bind(*operands, **primitive.get_bind_params(params))
+
+
+def _is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.ClosedJaxpr | core.Jaxpr)
+
+
+def _frozen_params(op: Op) -> Hashable:
+    if op.name in CUSTOM_RULES:
+        # The rule is a new object at every trace; the function it belongs to stands for it.
+        body = op.params["call_jaxpr"]
+        return getattr(body, "jaxpr", body).debug_info.func_src_info, _frozen(body)
+    return tuple(map(_frozen, op.params.values()))
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, tuple | list):
+        return tuple(map(_frozen, value))
+    if isinstance(value, np.generic | np.ndarray | jax.Array):
+        return value.dtype, value.shape, np.asarray(value).tobytes()
+    if isinstance(value, Program):
+        return value.key
+    if _is_jaxpr(value):
+        program, captured = flatten(value)
+        return program.key, _frozen(captured)
+    return value if isinstance(value, Hashable) else object()

@@ -1,0 +1,209 @@
+"""Proving that rows are independent, and deriving the program of a single row.
+
+The proof runs backwards from the terms. Each operation either shows which of its operands
+carry the same rows, or stops the proof. It succeeds if no value that has rows is ever
+needed whole, and no parameter has rows.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from mlejax.trace.program import Op, Program, Type, flatten, is_library
+from mlejax.trace.row_rules import RULES, one_row
+from mlejax.trace.terms import Terms
+
+_DERIVATIVE_ORDERS = 2
+
+
+class NoProof(Exception):
+    """Says which operation, on which of the user's lines, may mix rows."""
+
+
+@dataclass(frozen=True, eq=False)
+class RowForm:
+    """The likelihood as ``sum(row(*links, *one row of data)) + sum(scalars)``."""
+
+    count: int
+    prelude: Program  # (x, *arrays without rows) -> (*links, *scalars)
+    row: Program  # (*links, *arrays with rows) -> terms; every row axis has length 1
+    row_axes: Mapping[int, int]  # of the slots in `row`
+    links: int
+    tables: tuple[int, ...]  # positions of the arrays without rows
+    columns: tuple[tuple[int, int], ...]  # position and row axis of each array with rows
+
+    def row_terms(self, links: Sequence[Any], values: Sequence[Any]) -> jax.Array:
+        """The terms of one row, whose `values` come without their row axis."""
+        shapes = [self.row.types[slot].shape for slot in self.row.inputs[self.links :]]
+        results = self.row(*links, *map(jnp.reshape, values, shapes))
+        return jnp.concatenate([jnp.ravel(result) for result in results])
+
+
+def prove_rows(terms: Terms) -> RowForm:
+    """The row form of `terms`. Raises `NoProof` where rows may depend on each other."""
+    program = terms.program
+    counts = {shape[0] for shape in terms.shapes}
+    if len(counts) != 1:
+        raise NoProof(
+            "the samples differ in length" if counts else "the result is not a sum over rows"
+        )
+    samples, scalars = program.outputs[: terms.samples], program.outputs[terms.samples :]
+    ops, axes, links = _single_row(program, dict.fromkeys(samples, 0), scalars)
+    x, *arrays = program.inputs
+    if x in axes:
+        raise NoProof("there is a parameter for each row")
+    columns = [slot for slot in arrays if slot in axes]
+    if not columns:
+        raise NoProof("the terms do not come from rows of data")
+    tables = [slot for slot in arrays if slot not in axes]
+    return RowForm(
+        count=counts.pop(),
+        prelude=program.section([x, *tables], [*links, *scalars]),
+        row=_resized(program, ops, axes, [*links, *columns], samples),
+        row_axes=axes,
+        links=len(links),
+        tables=tuple(map(arrays.index, tables)),
+        columns=tuple((arrays.index(slot), axes[slot]) for slot in columns),
+    )
+
+
+def _single_row(
+    program: Program,
+    demanded: Mapping[int, int],
+    also_needed: Sequence[int] = (),
+    orders: int = _DERIVATIVE_ORDERS,
+) -> tuple[list[Op], dict[int, int], list[int]]:
+    """The operations on rows, rewritten for one row; the row axes; their other operands."""
+    axes, ops = dict(demanded), []
+    links: dict[int, Op] = {}
+    whole: dict[int, Op | None] = dict.fromkeys(also_needed)
+    for op in reversed(program.ops):
+        if op.has_effects:
+            raise _obstacle(op, "has a side effect")
+        wanted = {axes[slot] for slot in op.outputs if slot in axes}
+        if not wanted:
+            whole.update(dict.fromkeys(op.inputs, op))
+            continue
+        if op.name == "custom_jvp_call":
+            new, sources = _custom_rule(op, [axes.get(slot) for slot in op.outputs], orders)
+        else:
+            new, sources = _passage(program, op, wanted)
+            axes.update(dict.fromkeys(op.outputs, wanted.pop()))
+        ops.append(new)
+        for slot, axis in zip(op.inputs, sources, strict=True):
+            if axis is None:
+                whole[slot] = links[slot] = op
+            elif axes.setdefault(slot, axis) != axis:
+                raise _obstacle(op, "pairs each row with the others")
+    _refuse_shared_use(program, axes, whole)
+    ordered = [slot for slot in reversed(links) if slot not in program.literals]
+    return ops[::-1], axes, ordered
+
+
+def _passage(program: Program, op: Op, wanted: set[int]) -> tuple[Op, Sequence[int | None]]:
+    if op.name not in RULES:
+        raise _obstacle(op, "is not known to keep rows apart")
+    shapes = [program.types[slot].shape for slot in op.inputs]
+    out = program.types[op.outputs[0]].shape
+    passage = RULES[op.name](op, shapes, out, min(wanted)) if len(wanted) == 1 else None
+    if passage is None:
+        raise _obstacle(op, "mixes rows or depends on their position")
+    sources, changes = passage
+    return op._replace(params={**op.params, **changes}), sources
+
+
+def _refuse_shared_use(
+    program: Program, axes: Mapping[int, int], whole: Mapping[int, Op | None]
+) -> None:
+    for slot in sorted(whole.keys() & axes.keys()):
+        user = whole[slot] or program.producers[slot]
+        raise _obstacle(user, "reads all rows at once")
+
+
+def _obstacle(op: Op, reason: str) -> NoProof:
+    return NoProof(f"`{op.name}`{op.location()} {reason}")
+
+
+def _resized(
+    program: Program,
+    ops: Sequence[Op],
+    axes: Mapping[int, int],
+    inputs: Sequence[int],
+    outputs: Sequence[int],
+) -> Program:
+    types = dict(program.types)
+    for slot, axis in axes.items():
+        types[slot] = Type(one_row(types[slot].shape, axis), types[slot].dtype)
+    return Program(tuple(inputs), tuple(ops), tuple(outputs), types, program.literals)
+
+
+def _inner_row(
+    program: Program, output_axes: Sequence[int | None], orders: int
+) -> tuple[Program, list[int | None]]:
+    """A called program for one row, and the row axes of its inputs."""
+    pairs = list(zip(program.outputs, output_axes, strict=True))
+    demanded = {slot: axis for slot, axis in pairs if axis is not None}
+    whole = [slot for slot, axis in pairs if axis is None]
+    ops, axes, _ = _single_row(program, demanded, whole, orders)
+    rewritten = {op.outputs: op for op in ops}
+    merged = [rewritten.get(op.outputs, op) for op in program.ops]
+    single = _resized(program, merged, axes, program.inputs, program.outputs)
+    return single, [axes.get(slot) for slot in program.inputs]
+
+
+def _custom_rule(op: Op, output_axes: list[int | None], orders: int) -> tuple[Op, list[int | None]]:
+    """A function with its own derivative rule, for one row. The rule needs a proof too."""
+    original = op.params["call_jaxpr"]
+    body, captured = flatten(original)
+    if captured:
+        raise _obstacle(op, "captures an array")
+    single, sources = _inner_row(body, output_axes, orders)
+    types = [body.types[slot] for slot in body.inputs]
+
+    def derivative(moving: list[int]) -> Callable[..., list[Any]]:
+        program, constants = _traced_rule(op, types, moving)
+        rule, axes = _inner_row(program, output_axes * 2, orders - 1)
+        expected = [*sources, *(sources[i] for i in moving), *[None] * len(constants)]
+        used = rule.upstream(rule.outputs)
+        if any(s in used and a != b for s, a, b in zip(rule.inputs, axes, expected, strict=True)):
+            raise _obstacle(op, "has a derivative rule that mixes rows")
+        return lambda *operands: rule(*operands, *constants)
+
+    if orders > 0 and not is_library(original):
+        floats = [i for i, kind in enumerate(types) if jnp.issubdtype(kind.dtype, jnp.floating)]
+        derivative(floats[op.params["num_consts"] :])
+
+    def apply(*operands: Any, body: Program, source: str) -> list[Any]:
+        function = jax.custom_jvp(body.__call__)
+
+        def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+            moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
+            results = derivative(moving)(*primals, *(tangents[i] for i in moving))
+            return results[: len(op.outputs)], results[len(op.outputs) :]
+
+        function.defjvp(rule, symbolic_zeros=True)
+        return function(*operands)
+
+    params = {"body": single, "source": original.jaxpr.debug_info.func_src_info}
+    return op._replace(name="custom_row", apply=apply, params=params), sources
+
+
+def _traced_rule(op: Op, types: list[Type], moving: list[int]) -> tuple[Program, list[Any]]:
+    """``(*operands, *tangents of the moving ones) -> (*results, *their tangents)``."""
+
+    def forward(*inputs: Any) -> list[Any]:
+        operands, tangents = inputs[: len(types)], inputs[len(types) :]
+
+        def call(*moved: Any) -> Sequence[Any]:
+            given = dict(zip(moving, moved, strict=True))
+            return op.run(*(given.get(i, operand) for i, operand in enumerate(operands)))
+
+        results, slopes = jax.jvp(call, tuple(operands[i] for i in moving), tangents)
+        return [*results, *slopes]
+
+    abstract = [kind.abstract() for kind in (*types, *(types[i] for i in moving))]
+    return flatten(jax.make_jaxpr(forward)(*abstract))

@@ -1,0 +1,204 @@
+"""Finding the observations' terms in what the function returns, even inside a total."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.errors import InputError
+from mlejax.trace.capture import Capture
+from mlejax.trace.program import Builder, Op, Program, Type
+
+_ARITHMETIC = {"add": jnp.add, "mul": jnp.multiply, "div": jnp.divide, "neg": jnp.negative}
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """The likelihood as the sum of everything in `program`'s outputs."""
+
+    program: Program  # outputs: one array for each sample, rows first, then the scalars
+    samples: int
+    count: float  # of observations; NaN where a total hides them
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [self.program.types[slot].shape for slot in self.program.outputs[: self.samples]]
+
+    @property
+    def has_scalars(self) -> bool:
+        return len(self.program.outputs) > self.samples
+
+
+class _Piece(NamedTuple):
+    """A part of a total: the sum of `slot`, put through `factors`."""
+
+    slot: int
+    factors: tuple[tuple[str, int | None], ...]  # ("mul", slot), ("div", slot) or ("neg", None)
+
+
+def find_terms(captured: Capture) -> Terms:
+    """Split the results into samples and scalars, refusing a mean or a stray broadcast."""
+    program, builder = captured.program, Builder.extending(captured.program)
+    arrays = dict(zip(program.inputs[1:], captured.arrays, strict=True))
+    observed = _observed(captured)
+    from_rows = program.downstream(observed)
+    row_counts = {program.types[slot].shape[0] for slot in observed}
+    data_shapes = {array.shape for array in arrays.values()}
+    samples, scalars, count = [], [], 0.0
+    for output in program.outputs:
+        if shape := program.types[output].shape:
+            if len(shape) > 1 and shape not in data_shapes:
+                raise _stray_shape(captured, shape)
+            samples.append(output)
+            count += math.prod(shape)
+            continue
+        if output not in from_rows:
+            scalars.append(output)
+            continue
+        by_length: dict[int, list[int]] = {}
+        for piece in _pieces(program, builder, _Piece(output, ()), from_rows, row_counts):
+            shape = builder.types[piece.slot].shape
+            _refuse_faulty_total(captured, piece, shape, data_shapes)
+            slot = _scaled(builder, piece)
+            if shape:
+                by_length.setdefault(shape[0], []).append(slot)
+            else:
+                scalars.append(slot)
+                count = math.nan
+        for slots in by_length.values():
+            samples.append(_joined(builder, slots, data_shapes))
+            count += math.prod(builder.types[samples[-1]].shape)
+            if not _share_data(builder.program(program.inputs, slots), observed):
+                count = math.nan  # the same rows, or two samples of equal size?
+    whole = builder.program(program.inputs, [*samples, *scalars])
+    return Terms(whole, len(samples), count or math.nan)
+
+
+def _observed(captured: Capture) -> list[int]:
+    """The input slots that may hold observations."""
+    program = captured.program
+    given = zip(program.inputs[1:], captured.shared, strict=False)
+    slots = [slot for slot, shared in given if not shared and program.types[slot].shape]
+    if slots:
+        return slots
+    arrays = [slot for slot in program.inputs[1:] if program.types[slot].shape]
+    longest = max((program.types[slot].shape[0] for slot in arrays), default=0)
+    return [slot for slot in arrays if program.types[slot].shape[0] == longest]
+
+
+def _pieces(
+    program: Program, builder: Builder, piece: _Piece, from_rows: set[int], row_counts: set[int]
+) -> Iterator[_Piece]:
+    """Take a total apart for as long as it is linear in sums over rows."""
+    op = program.producers.get(piece.slot)
+    if op is None or piece.slot not in from_rows:
+        yield piece
+        return
+
+    def inside(slot: int, *factors: tuple[str, int | None]) -> Iterator[_Piece]:
+        inner = _Piece(slot, (*factors, *piece.factors))
+        return _pieces(program, builder, inner, from_rows, row_counts)
+
+    first, last = op.inputs[0], op.inputs[-1]
+    shape, is_scalar = program.types[first].shape, not program.types[piece.slot].shape
+    has_rows = bool(shape) and shape[0] in row_counts
+    if not is_scalar:
+        yield piece
+    elif op.name in ("add", "sub"):
+        yield from inside(first)
+        yield from inside(last, *([("neg", None)] if op.name == "sub" else []))
+    elif op.name == "neg":
+        yield from inside(first, ("neg", None))
+    elif op.name in ("mul", "div") and last not in from_rows:
+        yield from inside(first, (op.name, last))
+    elif op.name == "mul" and first not in from_rows:
+        yield from inside(last, ("mul", first))
+    elif op.name == "reduce_sum" and has_rows:
+        yield _Piece(first, piece.factors)
+    elif op.name == "dot_general" and has_rows and len(shape) == 1:
+        yield _Piece(_arithmetic(builder, "mul", first, last), piece.factors)
+    else:
+        yield piece
+
+
+def _arithmetic(builder: Builder, name: str, *operands: int) -> int:
+    result = Type(builder.types[operands[0]].shape, np.dtype(np.float64))
+    return builder.add(Op(name, _ARITHMETIC[name], {}, operands, ()), [result])[0]
+
+
+def _scaled(builder: Builder, piece: _Piece) -> int:
+    slot = piece.slot
+    for name, factor in piece.factors:
+        slot = _arithmetic(builder, name, slot, *([] if factor is None else [factor]))
+    return slot
+
+
+def _joined(builder: Builder, slots: list[int], data_shapes: set[tuple[int, ...]]) -> int:
+    """One array of terms from several that have the same rows."""
+    shapes = {builder.types[slot].shape for slot in slots}
+    keep_axes = len(shapes) == 1 and shapes <= data_shapes
+    total = None
+    for slot in slots:
+        shape, dtype = builder.types[slot]
+        if len(shape) > 1 and not keep_axes:
+            axes = {"axes": tuple(range(1, len(shape)))}
+            row_sums = Op("reduce_sum", lambda x, axes: x.sum(axes), axes, (slot,), ())
+            (slot,) = builder.add(row_sums, [Type(shape[:1], dtype)])
+        total = slot if total is None else _arithmetic(builder, "add", total, slot)
+    assert total is not None
+    return total
+
+
+def _share_data(parts: Program, observed: list[int]) -> bool:
+    """Whether the outputs of `parts` are all tied together by the arrays that they read."""
+    sources = [parts.upstream([slot]).intersection(observed) for slot in parts.outputs]
+    tied = set(sources[0])
+    for _ in sources:
+        tied.update(*(other for other in sources if other & tied))
+    return all(other & tied for other in sources)
+
+
+def _refuse_faulty_total(
+    captured: Capture, piece: _Piece, shape: tuple[int, ...], data_shapes: set[tuple[int, ...]]
+) -> None:
+    program, count = captured.program, math.prod(shape)
+    is_square = len(shape) == 2 and shape[0] == shape[1] > 1 and shape not in data_shapes
+    if is_square and _columns(captured, shape[0]):
+        raise _stray_shape(captured, shape)
+    factor, divided = 1.0, False
+    for name, slot in piece.factors:
+        if slot is not None and slot not in program.literals:
+            return
+        if slot is not None:
+            size = abs(float(program.literals[slot]))
+            factor *= size if name == "mul" or size == 0 else 1 / size
+            divided |= name == "div" and size == count
+    # With two rows, a factor of a half is more likely to come from a normal density.
+    if count > 1 and (divided or count > 2) and math.isclose(factor * count, 1.0):
+        raise InputError(
+            f"The function returns the mean of the terms: one number where {count} terms were "
+            f"expected. That would make every standard error sqrt({count}) = {count**0.5:.3g} "
+            "times too large. Return the terms themselves, without jnp.mean."
+        )
+
+
+def _columns(captured: Capture, rows: int) -> list[str]:
+    """The names of whatever has the shape of a single column and so may broadcast."""
+    names = [*map(repr, captured.labels), *["a captured array"] * len(captured.arrays)]
+    found = [n for n, a in zip(names, captured.arrays, strict=False) if a.shape == (rows, 1)]
+    types = captured.program.types
+    products = [op.outputs[0] for op in captured.program.ops if op.name == "dot_general"]
+    return found + ["a matrix product" for slot in products if types[slot].shape == (rows, 1)]
+
+
+def _stray_shape(captured: Capture, shape: tuple[int, ...]) -> InputError:
+    advice = "Return one term for each observation: sum over the other axes if they belong to it."
+    if columns := _columns(captured, shape[0]):
+        advice = (
+            f"{' and '.join(columns)} has shape {(shape[0], 1)}, and a column broadcasts against "
+            "a vector. Flatten it with .ravel()."
+        )
+    return InputError(f"The terms have shape {shape}, which none of the data has. {advice}")

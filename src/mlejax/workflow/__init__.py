@@ -1,0 +1,1 @@
+"""Running the stages in order, for one dataset or for many."""

@@ -1,0 +1,173 @@
+"""Refusing, before any solving, what would otherwise give a wrong answer."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from mlejax.data import Dataset
+from mlejax.errors import InputError, row_listing
+from mlejax.evaluate.objective import Objective
+from mlejax.evaluate.whole import WholeObjective
+from mlejax.trace.indices import Index, index_range, indices
+from mlejax.trace.likelihood import Likelihood
+from mlejax.workflow.options import Options
+
+MOST_DENSE_PARAMETERS = 10_000
+_DENSE_COPIES = 14  # of the Hessian that solving and certifying hold at once
+_TEST_ROWS = 512
+
+
+def refuse_dense_hessian(size: int) -> None:
+    needed = _DENSE_COPIES * 8 * size**2
+    has_sysconf = hasattr(os, "sysconf")
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if has_sysconf else np.inf
+    if size > MOST_DENSE_PARAMETERS or needed > memory:
+        raise InputError(
+            f"A dense Hessian for {size:,} parameters would need about {needed / 1e9:,.0f} GB of "
+            f"memory; the limit is {MOST_DENSE_PARAMETERS:,} parameters, or fewer if memory is "
+            'short. Pass solver="lbfgs", cov=None to get estimates without standard errors.'
+        )
+
+
+def uses_of_rows(options: Options) -> list[str]:
+    """The options that need one term for each row."""
+    uses = [
+        name
+        for name in ("freq_weights", "sampling_weights", "batch_size")
+        if getattr(options, name) is not None
+    ]
+    uses += ['solver="bhhh"'] * (options.solver == "bhhh")
+    return uses + [f"cov={options.cov!r}"] * (options.cov not in ("observed", None))
+
+
+def require_rows(likelihood: Likelihood, use: str) -> None:
+    if not likelihood.terms.samples or likelihood.terms.has_scalars:
+        raise InputError(
+            f"{use} needs the log-likelihood as one term for each row, but part of it is a scalar "
+            "that belongs to no row. Return the terms without summing them, and leave out or "
+            "spread over the rows any yield or constraint term."
+        )
+
+
+def require_weights_fit(likelihood: Likelihood, weights: np.ndarray, kind: str | None) -> None:
+    rows = [shape[0] for shape in likelihood.terms.shapes]
+    if rows != [len(weights)]:
+        found = " and ".join(f"{count:,}" for count in rows)
+        raise InputError(
+            f"There are {len(weights):,} {kind} weights, but the function returns terms for "
+            f"{found} rows. Give one weight for each row of a single sample."
+        )
+
+
+def require_independent_rows(
+    likelihood: Likelihood,
+    dataset: Dataset,
+    retrace: Callable[[Dataset], Likelihood],
+    x: np.ndarray,
+    use: str,
+) -> None:
+    """Where the trace gave no proof, test whether terms stay the same among other rows."""
+    if likelihood.rows is not None:
+        return
+    refusal = InputError(
+        f"{use} needs rows that are independent, but here {likelihood.obstacle}, so leaving out or "
+        "repeating a row would change the terms of others. Prepare the rows yourself, or compute "
+        "what mixes them (lags, means) beforehand and pass it as data."
+    )
+    shapes = likelihood.terms.shapes
+    if len(shapes) != 1:
+        raise refusal
+    count, rng = shapes[0][0], np.random.default_rng(0)
+    first = np.arange(min(count, _TEST_ROWS))
+    second = rng.permutation(first)[: (2 * len(first) + 2) // 3]
+    x = x + 0.01 * rng.random(len(x)) * (x == 0)  # a zero coefficient would hide a lag
+
+    def terms(rows: np.ndarray) -> np.ndarray:
+        arguments = {
+            name: tree
+            if name in dataset.shared
+            else jax.tree.map(lambda a: a[rows] if a.shape[:1] == (count,) else a, tree)
+            for name, tree in dataset.arguments.items()
+        }
+        part = retrace(replace(dataset, arguments=arguments))
+        return WholeObjective(part, None, jax.local_devices()[0]).terms(x)
+
+    try:
+        before, after = terms(first)[second], terms(second)
+    except (InputError, IndexError):
+        raise refusal from None
+    if before.shape != after.shape or not np.allclose(before, after, rtol=1e-9, atol=1e-12):
+        raise refusal
+
+
+def doubtful_indices(likelihood: Likelihood) -> list[tuple[Index, tuple[float, float] | None]]:
+    """The indices that are not known to be in range, each with its range if that is known."""
+    program = likelihood.terms.program
+    values = {**program.literals, **dict(zip(program.inputs[1:], likelihood.arrays, strict=True))}
+    ranges = ((index, index_range(index, values)) for index in indices(program))
+    return [
+        (index, span) for index, span in ranges if not span or span[0] < 0 or span[1] >= index.size
+    ]
+
+
+def refuse_bad_indices(
+    likelihood: Likelihood,
+    objective: Objective,
+    build: Callable[[Likelihood], Objective],
+    x: np.ndarray,
+    numbers: Callable[[np.ndarray], np.ndarray],
+) -> None:
+    """An index out of range is refused unless `where` discards what it looks up."""
+    if not (doubtful := doubtful_indices(likelihood)):
+        return
+    strict, first = build(likelihood.strict()), np.zeros(1, int)
+    plain_terms, strict_terms = objective.terms(x), strict.terms(x)
+    rows = np.flatnonzero(~np.isclose(plain_terms, strict_terms, rtol=1e-9, equal_nan=True))
+    if not rows.size:
+        if not likelihood.terms.has_scalars:
+            return
+        values = [o.evaluate(x[None], first, "gradient").value[0] for o in (objective, strict)]
+        if np.isclose(*values, rtol=1e-9, equal_nan=True):
+            return
+    raise InputError(index_message(likelihood, doubtful, numbers(rows)))
+
+
+def index_message(likelihood: Likelihood, doubtful: list, rows: np.ndarray) -> str:
+    index, span = min(doubtful, key=lambda found: found[1] is None)
+    labels = dict(zip(likelihood.terms.program.inputs[1:], likelihood.labels, strict=False))
+    source = f" from {labels[index.slot]!r}" if index.slot in labels else ""
+    runs = f"runs from {span[0]:.0f} to {span[1]:.0f}" if span else "goes beyond that"
+    return (
+        f"An index is out of range{index.op.location()}: the array has {index.size} entries, 0 to "
+        f"{index.size - 1}, but the index{source} {runs}"
+        f"{f' ({row_listing(rows)})' if len(rows) else ''}. JAX would silently use another entry. "
+        "Count codes from 0, or make the array longer."
+    )
+
+
+def start_refusal(
+    objective: Objective, x: np.ndarray, numbers: Callable[[np.ndarray], np.ndarray]
+) -> InputError:
+    """Why no point was found at which the log-likelihood and its derivatives are finite."""
+    terms = objective.terms(x)
+    bad = np.flatnonzero(~np.isfinite(terms))
+    if np.isfinite(objective.evaluate(x[None], np.zeros(1, int), "gradient").value[0]):
+        return InputError(
+            "The log-likelihood is finite at the start, but its derivatives are not, there or "
+            "nearby. Look for a square root, power, norm or log that is evaluated at exactly 0, "
+            "and keep its argument away from 0 with jnp.where before calling it."
+        )
+    where = ""
+    if bad.size:
+        found = " or ".join(map(str, np.unique(terms[bad])))
+        where = (
+            f" {bad.size:,} of {len(terms):,} observations give {found} "
+            f"({row_listing(numbers(bad))}). They may lie outside the model's support."
+        )
+    return InputError(
+        f"The log-likelihood is not finite at the start, or at any other point that was tried.{where} "
+        "Check the data and the declared bounds, or pass a different `start`."
+    )

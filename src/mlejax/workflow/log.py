@@ -1,0 +1,62 @@
+"""The iteration log and the progress bar."""
+
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+from mlejax.solve.problem import Step
+
+_QUIET_SECONDS = 2.0
+
+
+class Progress:
+    """A bar that, unless it was asked for, appears only on long work that someone is watching."""
+
+    def __init__(
+        self, wanted: bool | None, description: str, unit: str, total: int | None = None
+    ) -> None:
+        is_watched = getattr(sys.stderr, "isatty", bool)() or "ipykernel" in sys.modules
+        delay = 0.0 if wanted else _QUIET_SECONDS if wanted is None and is_watched else np.inf
+        self._due = time.monotonic() + delay
+        self._style = {"desc": description, "unit": unit, "total": total, "leave": False}
+        self._bar: Any = None
+        self._done = 0
+
+    def advance(self, count: int = 1, note: str = "") -> None:
+        self._done += count
+        if self._bar is None and time.monotonic() >= self._due:
+            from tqdm import tqdm
+
+            self._bar = tqdm(initial=self._done - count, **self._style)
+        if self._bar is not None:
+            self._bar.set_postfix_str(note, refresh=False)
+            self._bar.update(count)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+class Log:
+    """Collects the solvers' steps, and prints them as they come if `verbose`."""
+
+    def __init__(self, verbose: bool, progress: Progress) -> None:
+        self.verbose, self.progress = verbose, progress
+        self.steps: list[Step] = []
+
+    def __call__(self, value: float, decrement: float, method: str, step: int | None) -> None:
+        if step is None:
+            is_handover = self.steps and (self.steps[-1].method != method)
+            step = self.steps[-1].iteration + (not is_handover) if self.steps else 0
+        self.steps.append(Step(step, value, decrement, method))
+        self.progress.advance(note=f"log-likelihood {value:.10g}")
+        if self.verbose:
+            distance = "" if np.isnan(decrement) else f"  distance = {abs(decrement) ** 0.5:.2g} SE"
+            print(
+                f"Iteration {step}: log likelihood = {value:.6f}{distance}  ({method})", flush=True
+            )

@@ -1,0 +1,81 @@
+"""From a model and one dataset to a traced likelihood and a start."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlejax.data import Dataset, require_finite, widened
+from mlejax.declare.layout import Layout, lay_out
+from mlejax.declare.starts import Start, redeclare, settings, starting_point
+from mlejax.declare.transforms import Interval
+from mlejax.errors import InputError
+from mlejax.report.results import Results
+from mlejax.trace.capture import capture
+from mlejax.trace.likelihood import Likelihood, analyse
+from mlejax.workflow.options import Options
+from mlejax.workflow.specification import Specification, chosen_arguments
+
+
+def call_on_data(dataset: Dataset, label: str, function: Callable[..., Any]) -> Any:
+    """A start that is a function of the data, which it gets by name as NumPy arrays."""
+    names = chosen_arguments(function, dataset.arguments, f"The start function of {label!r}")
+    arguments = {name: dataset.arguments[name] for name in names}
+    return function(**jax.tree.map(_protected, arguments))
+
+
+def _protected(array: Any) -> np.ndarray:
+    view = np.asarray(array, widened(array.dtype)).view()
+    view.flags.writeable = False
+    return view
+
+
+def declared_start(
+    spec: Specification,
+    dataset: Dataset,
+    options: Options,
+    call: Callable[[str, Callable[..., Any]], Any],
+    datasets: int | None = None,
+) -> tuple[Layout, Start]:
+    earlier = options.start if isinstance(options.start, Results) else None
+    given = {} if earlier else settings("start", options.start, call)
+    declared, values = redeclare(spec.declared, given)
+    layout = lay_out(declared, dataset.arguments, dataset.columns)
+    if earlier:
+        values = _carried_over(earlier, layout, datasets)
+    return layout, starting_point(layout, values, settings("fix", options.fix, call), datasets)
+
+
+def _carried_over(earlier: Results, layout: Layout, datasets: int | None) -> dict[str, Any]:
+    """The estimates of an `earlier` fit, for the labels that this model shares with it."""
+    estimates = earlier._estimates
+    if len(estimates.values) not in (1, datasets):
+        raise InputError("`start` is a batch of other datasets. Pass one of its fits: fits[i].")
+    known = dict(zip(earlier.names, estimates.values.T, strict=True))
+    values = {}
+    for label, leaf in layout.leaves.items():
+        names = leaf.names()
+        if not (any if isinstance(leaf.transform, Interval) else all)(n in known for n in names):
+            continue
+        own = np.tile(leaf.start.ravel(), (len(estimates.values), 1))
+        for i, name in enumerate(names):
+            own[:, i] = np.where(
+                np.isfinite(known.get(name, np.nan)), known.get(name, 0), own[:, i]
+            )
+        shaped = own.reshape(-1, *leaf.start.shape)
+        values[label] = shaped[0] if len(shaped) == 1 else shaped
+    return values
+
+
+def traced(spec: Specification, layout: Layout, dataset: Dataset, options: Options) -> Likelihood:
+    try:
+        return analyse(capture(spec.function, layout, dataset.arguments, dataset.shared))
+    except InputError as error:
+        if options.missing != "keep":
+            require_finite(dataset)  # a missing value turns a column of codes into floats
+        if dataset.whole not in (None, "data"):
+            raise InputError(
+                f"{error}\nNo column is called {dataset.whole!r}, so that argument got all the data."
+            ) from error
+        raise

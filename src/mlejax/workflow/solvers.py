@@ -1,0 +1,105 @@
+"""Running the chosen solver on a batch of problems, up to the verdict."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from mlejax.diagnose.examine import diagnose, unfinished
+from mlejax.diagnose.verdict import Cause, Context, Verdict, blank_verdict
+from mlejax.errors import InputError
+from mlejax.evaluate.objective import OuterProduct, Point
+from mlejax.solve.first_order import Approach, descend, lbfgs
+from mlejax.solve.matrix_free import newton_cg
+from mlejax.solve.newton import newton
+from mlejax.solve.problem import Ending, Problems, put, take
+from mlejax.workflow.options import Options
+
+_FIRST_ORDER_STEPS = 10_000
+_BHHH_STEPS = 200
+
+
+def solve(
+    problems: Problems, start: Point, options: Options, context: Context, rows: np.ndarray
+) -> Verdict:
+    """Whichever solver comes near, Newton steps finish, and the same diagnosis judges."""
+    settings = context.settings
+    if options.solver in ("auto", "newton"):
+        return diagnose(problems, newton(problems, start, settings), start.x, context)
+    approach = _approach(problems, start, options, context, rows)
+    arrived = problems.at(approach.x)
+    solution = newton(problems, arrived, replace(settings, max_iter=0, observe=None))
+    has_come_far = solution.decrement < 0.2 * (arrived.value - start.value)
+    if options.batch_size is not None:
+        may_finish = has_come_far
+    elif isinstance(options.solver, str):
+        may_finish = ~(approach.is_exhausted & context.is_capped)
+    else:
+        may_finish = has_come_far & ~(approach.is_exhausted & context.is_capped)
+    may_finish |= solution.decrement < 1e-2
+    solution.iterations[:] = approach.iterations
+    verdict = unfinished(problems, solution, context)
+    if (i := np.flatnonzero(may_finish)).size:
+        finishing = replace(context, settings=replace(settings, max_iter=500), is_capped=False)
+        finished = newton(problems[i], take(arrived, i), finishing.settings)
+        finished.iterations[:] += approach.iterations[i]
+        put(verdict, i, diagnose(problems[i], finished, start.x[i], finishing))
+    return verdict
+
+
+def _approach(
+    problems: Problems, start: Point, options: Options, context: Context, rows: np.ndarray
+) -> Approach:
+    settings = context.settings
+    if options.solver == "bhhh":
+        outer = replace(problems, objective=OuterProduct(problems.objective))
+        settings = replace(
+            settings, polish=False, max_iter=settings.max_iter if context.is_capped else _BHHH_STEPS
+        )
+        found = newton(outer, outer.at(start.x), replace(settings, tol=max(settings.tol, 1e-8)))
+        return Approach(found.point.x, found.iterations, found.ending == Ending.EXHAUSTED)
+    if not context.is_capped:
+        settings = replace(settings, max_iter=_FIRST_ORDER_STEPS)
+    if options.solver in ("lbfgs", "auto"):
+        return lbfgs(problems, start.x, settings)
+    batches = None
+    if options.batch_size is not None and options.batch_size < rows[0]:
+        batches = _minibatches(problems, int(rows[0]), options.batch_size, context.seed)
+    return descend(problems, start.x, settings, options.solver, rows, batches)
+
+
+def _minibatches(problems: Problems, rows: int, size: int, seed: int) -> Iterator[Problems]:
+    rng = np.random.default_rng(seed)
+    while True:
+        order = rng.permutation(rows)
+        for first in range(0, rows - size + 1, size):
+            part = problems.objective.subset(order[first : first + size])
+            if part is None:
+                raise InputError(
+                    "`batch_size` needs one dataset in memory, with rows that are proved "
+                    "independent. Leave it out to use all rows at each step."
+                )
+            yield replace(problems, objective=part)
+
+
+def solve_without_hessian(
+    problems: Problems, start: Point, options: Options, context: Context, rows: np.ndarray
+) -> Verdict:
+    """The verdict on one problem with too many parameters for a dense Hessian."""
+    approach = _approach(problems, start, options, context, rows)
+    is_final = context.is_capped and approach.is_exhausted[0]
+    settings = replace(context.settings, max_iter=0 if is_final else 30)
+    finish = newton_cg(problems, approach.x, settings, np.random.default_rng(context.seed))
+    verdict = blank_verdict(context.layout, finish.point, np.zeros((1, 0, 0)))
+    verdict.iterations[:], verdict.decrement[:] = (
+        approach.iterations + finish.iterations,
+        finish.decrement,
+    )
+    drift, only = finish.drift[None] * ~problems.held, np.zeros(1, int)
+    signs = context.at_homes(drift)
+    if not finish.is_stationary:
+        verdict.blame(only, context.at_homes(~problems.held), Cause.EXHAUSTED)
+    meets_bound = context.at_homes(np.isfinite(np.where(drift > 0, problems.upper, problems.lower)))
+    verdict.blame(only, (signs != 0) & meets_bound, Cause.BOUND, signs)
+    verdict.blame(only, (signs != 0) & ~meets_bound, Cause.DIVERGING, signs)
+    return verdict
