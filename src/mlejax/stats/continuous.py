@@ -1,0 +1,166 @@
+"""Continuous distributions built on the incomplete gamma and beta functions, and their kin."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.stats
+from jax import Array
+from jax.scipy.special import erfc
+from jax.typing import ArrayLike as Like
+
+from mlejax.stats.distribution import Continuous
+from mlejax.stats.elementary import (
+    HALF_LOG_2PI,
+    Tails,
+    density,
+    floats,
+    from_one_tail,
+    log1p_over,
+    log_beta,
+    log_rising,
+    on_support,
+    polynomial,
+    xlog1my,
+    xlogy,
+)
+from mlejax.stats.incomplete import beta_tails, gamma_tails, past_beta_centre
+from mlejax.stats.loops import beta_fraction
+
+_MILLS_SERIES = tuple((-1.0) ** n * math.prod(range(1, 2 * n, 2)) for n in range(12))
+_NORMAL_DF = 1e30  # from here on, t is the normal distribution to rounding
+
+
+def standardise(x: Like, loc: Like, scale: Like) -> Array:
+    """(x - loc) / scale, with zero derivatives at infinite x, and NaN unless scale > 0."""
+    x, loc, scale = floats(x, loc, scale)
+    z = jnp.where(jnp.isinf(x), x, (jnp.where(jnp.isinf(x), 0, x) - loc) / scale)
+    return jnp.where(scale > 0, z, jnp.nan)
+
+
+def log_positive(z: Array) -> tuple[Array, Array, Array]:
+    """log(z), made harmless where z is not positive and where it is infinite; and those places."""
+    below, above = z <= 0, z == jnp.inf
+    return jnp.log(jnp.where(below | above, 1, z)), below, above
+
+
+def _finite(z: Array) -> tuple[Array, Array, Array]:
+    return jnp.where(jnp.isinf(z), 0, z), z == -jnp.inf, z == jnp.inf
+
+
+@jax.jit
+def _gamma_tails(x: Like, a: Like, loc: Like = 0, scale: Like = 1) -> Tails:
+    return gamma_tails(a, standardise(x, loc, scale))
+
+
+@jax.jit
+def _gamma_logpdf(x: Like, a: Like, loc: Like = 0, scale: Like = 1) -> Array:
+    # JAX's own has NaN derivatives at x = loc, and turns a missing x into -inf.
+    (a,), z = floats(a), standardise(x, loc, scale)
+    outside = (z < 0) | (z == jnp.inf)
+    z = jnp.where(outside, 1, z)
+    return density(xlogy(a - 1, z) - z - jax.lax.lgamma(a) - jnp.log(scale), outside, a > 0)
+
+
+@jax.jit
+def _beta_tails(x: Like, a: Like, b: Like, loc: Like = 0, scale: Like = 1) -> Tails:
+    z = standardise(x, loc, scale)
+    return beta_tails(a, b, z, 1 - z)
+
+
+@jax.jit
+def _beta_logpdf(x: Like, a: Like, b: Like, loc: Like = 0, scale: Like = 1) -> Array:
+    (a, b), z = floats(a, b), standardise(x, loc, scale)
+    outside = (z < 0) | (z > 1)
+    z = jnp.where(outside, 0.5, z)
+    value = xlogy(a - 1, z) + xlog1my(b - 1, z) - log_beta(a, b) - jnp.log(scale)
+    return density(value, outside, (a > 0) & (b > 0))
+
+
+def _standard_t_logpdf(z: Array, df: Array) -> Array:
+    constant = log_rising(jnp.asarray(0.5), 2 / df) - HALF_LOG_2PI
+    return constant - (1 + 1 / df) / 2 * log1p_over(1 / df, z * z)
+
+
+@jax.jit
+def _t_logpdf(x: Like, df: Like, loc: Like = 0, scale: Like = 1) -> Array:
+    (df,), (z, below, above) = floats(df), _finite(standardise(x, loc, scale))
+    return density(_standard_t_logpdf(z, df) - jnp.log(scale), below | above, df > 0)
+
+
+@jax.jit
+def _t_tails(x: Like, df: Like, loc: Like = 0, scale: Like = 1) -> Tails:
+    z, below, above = _finite(standardise(x, loc, scale))
+    valid = jnp.greater(df, 0)
+    df = jnp.where(valid, jnp.minimum(df, _NORMAL_DF), 1.0)
+    beta_arguments = df / 2, jnp.asarray(0.5), df / (df + z * z), z * z / (df + z * z)
+    central = past_beta_centre(*beta_arguments)
+    log_ratio = _standard_t_logpdf(z, df) - jnp.log(2 * beta_fraction(*beta_arguments, central))
+    # The mass between 0 and z, or beyond z, is |z| times the ratio: smooth through z = 0.
+    size = jnp.where(z > 0, z, -z)
+    inner = jnp.log(0.5 - jnp.where(central, size, 0) * jnp.exp(log_ratio))
+    outer = jnp.log(jnp.where(central, 1, size)) + log_ratio
+    return on_support(from_one_tail(jnp.where(central, inner, outer), z > 0), below, above, valid)
+
+
+def _standard_normal_tails(z: Array) -> Tails:
+    # Before JAX 0.12, the second derivative of log_ndtr loses its digits below -20.
+    size = jnp.where(z > 0, z, -z)
+    is_far = size > 15
+    near, far = jnp.where(is_far, 0, size), jnp.where(is_far, size, 15)
+    series = jnp.log(polynomial(_MILLS_SERIES, far**-2) / far) - far * far / 2 - HALF_LOG_2PI
+    return from_one_tail(jnp.where(is_far, series, jnp.log(erfc(near / math.sqrt(2)) / 2)), z > 0)
+
+
+@jax.jit
+def _norm_tails(x: Like, loc: Like = 0, scale: Like = 1) -> Tails:
+    z, below, above = _finite(standardise(x, loc, scale))
+    return on_support(_standard_normal_tails(z), below, above)
+
+
+@jax.jit
+def _lognorm_tails(x: Like, s: Like, loc: Like = 0, scale: Like = 1) -> Tails:
+    (s,), (log_z, below, above) = floats(s), log_positive(standardise(x, loc, scale))
+    return on_support(_standard_normal_tails(log_z / s), below, above, s > 0)
+
+
+@jax.jit
+def _lognorm_logpdf(x: Like, s: Like, loc: Like = 0, scale: Like = 1) -> Array:
+    (s,), (log_z, below, above) = floats(s), log_positive(standardise(x, loc, scale))
+    value = -0.5 * (log_z / s) ** 2 - log_z - jnp.log(s * scale) - HALF_LOG_2PI
+    return density(value, below | above, s > 0)
+
+
+def _standard_logistic_tails(z: Array) -> Tails:
+    size = jnp.where(z > 0, z, -z)
+    return from_one_tail(-size - jnp.log1p(jnp.exp(-size)), z > 0)
+
+
+@jax.jit
+def _logistic_tails(x: Like, loc: Like = 0, scale: Like = 1) -> Tails:
+    z, below, above = _finite(standardise(x, loc, scale))
+    return on_support(_standard_logistic_tails(z), below, above)
+
+
+@jax.jit
+def _fisk_tails(x: Like, c: Like, loc: Like = 0, scale: Like = 1) -> Tails:
+    (c,), (log_z, below, above) = floats(c), log_positive(standardise(x, loc, scale))
+    return on_support(_standard_logistic_tails(c * log_z), below, above, c > 0)
+
+
+@jax.jit
+def _fisk_logpdf(x: Like, c: Like, loc: Like = 0, scale: Like = 1) -> Array:
+    (c,), z = floats(c), standardise(x, loc, scale)
+    outside = (z < 0) | (z == jnp.inf)
+    z = jnp.where(outside, 1, z)
+    value = jnp.log(c / scale) + xlogy(c - 1, z) + 2 * _fisk_tails(z, c)[1]
+    return density(value, outside, c > 0)
+
+
+gamma = Continuous(_gamma_tails, _gamma_logpdf)
+beta = Continuous(_beta_tails, _beta_logpdf)
+t = Continuous(_t_tails, _t_logpdf)
+norm = Continuous(_norm_tails, jax.scipy.stats.norm.logpdf)
+lognorm = Continuous(_lognorm_tails, _lognorm_logpdf)
+logistic = Continuous(_logistic_tails, jax.scipy.stats.logistic.logpdf)
+fisk = Continuous(_fisk_tails, _fisk_logpdf)

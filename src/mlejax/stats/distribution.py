@@ -1,0 +1,43 @@
+"""The records that give a distribution the methods of `jax.scipy.stats`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from mlejax.stats.elementary import Tails
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """Every method takes the point, then the parameters named in the signature of `logtails`."""
+
+    logtails: Callable[..., Tails]  # logcdf and logsf, for the price of one
+
+    def logcdf(self, *args: Any, **kwargs: Any) -> Array:
+        """log P(X <= x)."""
+        return self.logtails(*args, **kwargs)[0]
+
+    def logsf(self, *args: Any, **kwargs: Any) -> Array:
+        """log P(X > x)."""
+        return self.logtails(*args, **kwargs)[1]
+
+    def cdf(self, *args: Any, **kwargs: Any) -> Array:
+        """P(X <= x)."""
+        return jnp.exp(self.logcdf(*args, **kwargs))
+
+    def sf(self, *args: Any, **kwargs: Any) -> Array:
+        """P(X > x)."""
+        return jnp.exp(self.logsf(*args, **kwargs))
+
+
+@dataclass(frozen=True)
+class Continuous(Distribution):
+    logpdf: Callable[..., Array]
+
+
+@dataclass(frozen=True)
+class Discrete(Distribution):
+    logpmf: Callable[..., Array]

@@ -1,0 +1,112 @@
+"""Logarithmic formulas whose derivatives, too, are free of cancellation and of NaN.
+
+A branch that is not taken is still differentiated, so each is given a harmless argument.
+The derivative rules are there to keep Hessians small, and so quick to compile.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import gammaln
+from jax.typing import ArrayLike
+
+Pair = tuple[Array, Array]
+Tails = Pair  # the logs of the distribution and survival functions
+
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+STIRLING_FROM = 15.0
+_STIRLING = (0, 1 / 12, 0, -1 / 360, 0, 1 / 1260, 0, -1 / 1680, 0, 1 / 1188, 0, -691 / 360360)
+_LOG1P_RATIO = tuple((-1) ** n / (n + 1) for n in range(14))
+
+
+def floats(*values: ArrayLike) -> list[Array]:
+    return [jnp.asarray(value, dtype=float) for value in values]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
+    """Lowest power first."""
+    total = jnp.zeros_like(x)
+    for coefficient in reversed(coefficients):
+        total = total * x + coefficient
+    return total
+
+
+@polynomial.defjvp
+def _polynomial_rule(coefficients: tuple[float, ...], x: tuple[Array], dx: tuple[Array]) -> Pair:
+    slopes = tuple(power * coefficient for power, coefficient in enumerate(coefficients))[1:]
+    return polynomial(coefficients, *x), polynomial(slopes, *x) * dx[0]
+
+
+def xlogy(x: Array, y: Array) -> Array:
+    """x log(y), with zero derivatives at y = 0."""
+    at_zero = jnp.where(x == 0, 0, jnp.where(x > 0, -jnp.inf, jnp.inf))
+    return jnp.where(y == 0, at_zero, x * jnp.log(jnp.where(y == 0, 1, y)))
+
+
+def xlog1my(x: Array, y: Array) -> Array:
+    """x log(1 - y), with zero derivatives at y = 1."""
+    at_one = xlogy(x, jnp.zeros(()))
+    return jnp.where(y == 1, at_one, x * jnp.log1p(-jnp.where(y == 1, 0, y)))
+
+
+@jax.custom_jvp
+def log1mexp(x: Array) -> Array:
+    """log(1 - exp(x)), and -inf for x >= 0."""
+    value = jnp.where(x > -math.log(2), jnp.log(-jnp.expm1(x)), jnp.log1p(-jnp.exp(x)))
+    return jnp.where(x >= 0, -jnp.inf, value)
+
+
+@log1mexp.defjvp
+def _log1mexp_rule(x: tuple[Array], dx: tuple[Array]) -> Pair:
+    value = log1mexp(*x)
+    return value, -jnp.exp(jnp.where(x[0] >= 0, -jnp.inf, x[0] - value)) * dx[0]
+
+
+def log1p_over(c: Array, x: Array) -> Array:
+    """log(1 + c x) / c, smooth through c = 0."""
+    small = abs(c * x) < 0.03
+    series = x * polynomial(_LOG1P_RATIO, jnp.where(small, c * x, 0))
+    return jnp.where(small, series, jnp.log1p(c * x) / jnp.where(small, 1, c))
+
+
+def stirling_remainder(inverse: Array) -> Array:
+    """What Stirling's formula leaves out of log Gamma(1 / inverse)."""
+    return polynomial(_STIRLING, inverse)
+
+
+def log_rising(k: Array, step: Array) -> Array:
+    """log(1 (1 + step) ... (1 + (k - 1) step)) for real k >= 0, smooth down to step = 0."""
+    small = step < 1 / STIRLING_FROM
+    fine, coarse = jnp.where(small, step, 0), jnp.where(small, 1, step)
+    stirling = log1p_over(fine, k) - k + (k - 0.5) * jnp.log1p(k * fine)
+    stirling += stirling_remainder(fine / (1 + k * fine)) - stirling_remainder(fine)
+    direct = gammaln(k + 1 / coarse) - gammaln(1 / coarse) + k * jnp.log(coarse)
+    return jnp.where(small, stirling, direct)
+
+
+def log_beta(a: Array, b: Array) -> Array:
+    """log B(a, b), accurate however much larger one argument is than the other."""
+    low, high = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
+    return gammaln(low) - low * jnp.log(high) - log_rising(low, 1 / high)
+
+
+def from_one_tail(log_tail: Array, is_upper: Array) -> Tails:
+    """Both tails, from the one that is known accurately."""
+    other = log1mexp(log_tail)
+    return jnp.where(is_upper, other, log_tail), jnp.where(is_upper, log_tail, other)
+
+
+def on_support(tails: Tails, below: Array, above: Array, valid: ArrayLike = True) -> Tails:
+    """`tails`, with their constant values outside the support, and NaN unless `valid`."""
+    logcdf = jnp.where(below, -jnp.inf, jnp.where(above, 0, tails[0]))
+    logsf = jnp.where(below, 0, jnp.where(above, -jnp.inf, tails[1]))
+    return jnp.where(valid, logcdf, jnp.nan), jnp.where(valid, logsf, jnp.nan)
+
+
+def density(log_density: Array, outside: Array, valid: Array) -> Array:
+    """`log_density`, with -inf outside the support, and NaN unless `valid`."""
+    return jnp.where(valid, jnp.where(outside, -jnp.inf, log_density), jnp.nan)
