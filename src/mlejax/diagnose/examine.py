@@ -14,6 +14,7 @@ from mlejax.solve.evolution import evolve
 from mlejax.solve.newton import newton
 from mlejax.solve.problem import Ending, Problems, Solution, put, take
 from mlejax.solve.quadratic import diagonal
+from mlejax.solve.steps import BLURRED, resolution
 
 _ROUNDS = 5  # of finding a higher point and solving again
 _HOLDING_ROUNDS = 12
@@ -134,6 +135,7 @@ class _Case:
         return self.is_open & ~self.certificate.is_regular & has_stopped & ~is_noise
 
     def probe_roughness(self) -> None:
+        self.close_poles_at_bounds(resolution(self.point, self.certificate.free) > BLURRED)
         is_regular, stuck = self.certificate.is_regular, self.is_stuck()
         wanted = stuck | (self.is_open & ~is_regular & self.context.has_switches)
         if self.context.has_switches and (i := np.flatnonzero(self.is_open & is_regular)).size:
@@ -147,11 +149,10 @@ class _Case:
             is_rough = (found.is_kink | (found.edge != 0)).any(1) & self.is_open[i]
             if is_rough.any():
                 self.settle_rough(i[is_rough], take(found, is_rough))
-        is_blurred = self.is_open & ~self.certificate.is_regular & (self.point.value > -np.inf)
-        is_blurred &= ((self.point.x * own_scale(self.point) * self.certificate.free) ** 2).sum(
-            1
-        ) > 1e29
-        if (i := np.flatnonzero(self.is_stuck() | is_blurred)).size:
+        self.close_poles_at_bounds(self.is_stuck())
+
+    def close_poles_at_bounds(self, wanted: np.ndarray) -> None:
+        if (i := np.flatnonzero(wanted & self.is_open)).size:
             self.close_poles(i, *np.zeros((2, *self.held[i].shape)), only=True)
 
     def close_poles(
@@ -259,7 +260,9 @@ class _Case:
     def release(self, i: np.ndarray, released: np.ndarray) -> None:
         """Free suspects whose profile falls on both sides, if a closer look certifies them."""
         before = self.held[i]
-        self.hold(i, before & ~released, probe=1e-7)
+        self.hold(i, before & ~released, probe=1e-7)  # for curvature that changes quickly
+        if (failed := ~self.certificate.is_regular[i]).any():
+            self.hold(i[failed], (before & ~released)[failed], probe=1e-2)  # for a noisy function
         if (failed := ~self.certificate.is_regular[i]).any():
             is_far = self.solution.decrement[i] > 100 * NOISE_LIMITED
             self.give_up(i[failed & is_far], Cause.STALLED)

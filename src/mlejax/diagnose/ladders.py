@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlejax.diagnose.roughness import rounding_noise
 from mlejax.evaluate.objective import Point
 from mlejax.solve.charts import chart, moved
-from mlejax.solve.newton import newton, resolution
+from mlejax.solve.newton import newton
 from mlejax.solve.problem import Problems, Settings, Solution, put, take
+from mlejax.solve.steps import resolution
 from mlejax.solve.quadratic import diagonal
 
 LEVEL = 1e-8  # a loss this small is none at all
 _FALL = 1e-3
-_RISE = 1e-5
+_RISE = 1e-4
 _NOISY = 3e-5  # rounding beyond which the ladder cannot go on
 _MOST_TO_SOLVE = 16  # with more suspects than this, the others just follow linearly
 
@@ -88,8 +90,8 @@ def climb_ladders(
         )
         loss = base.value[k] - point.value
         noise = np.zeros(len(k))
-        if (unclear := (np.abs(loss) > _RISE) & (np.abs(loss) < 10)).any():
-            noise[unclear] = _noise(lines[k[unclear]], take(point, unclear), is_own[k[unclear]])
+        if (unclear := (np.abs(loss) > _NOISY) & (np.abs(loss) < 10)).any():
+            noise[unclear] = rounding_noise(lines[k[unclear]], take(point, unclear), is_own[k[unclear]])
         has_ended = np.isinf(loss) & (travel[k] > 0) & (number > 0)  # overflow, further out
         falls = (loss > _FALL + 10 * noise) & ~has_ended
         rises = -loss > _RISE + 10 * noise
@@ -97,7 +99,7 @@ def climb_ladders(
         ladder.falls[k], ladder.rise[k], ladder.last[k] = falls, np.where(rises, -loss, 0), point.x
         ladder.starts_level[k] |= is_level & (number == 0)
         ladder.is_gradual[k] |= ~is_level & ~falls & (loss > 3 * noise) & ~has_ended
-        goes_on = ~(falls | rises | has_ended | (noise > _NOISY))
+        goes_on = ~(falls | rises | has_ended | (noise > np.where(travel[k] < 0, 0.1, _NOISY)))
         ladder.level[k[goes_on]] = point.x[goes_on]
         k = k[goes_on]
     return ladder
@@ -149,19 +151,3 @@ def _rung(
     if (k := np.flatnonzero((top - point.value > LEVEL) & may_solve)).size:
         put(point, k, newton(lines[k], take(point, k), settings, enough=top[k]).point)
     return point
-
-
-def _noise(lines: Problems, point: Point, is_own: np.ndarray) -> np.ndarray:
-    """The rounding error in the value, from how far it strays from its Taylor series."""
-    slope, curvature = point.gradient[is_own], diagonal(point.information)[is_own]
-    margin = np.minimum(point.x - lines.lower, lines.upper - point.x)[is_own]
-    size = np.minimum(
-        1e-6 * np.minimum(np.abs(point.x[is_own]), margin), 1e-3 / np.sqrt(np.abs(curvature))
-    )
-    noise = np.sqrt(resolution(point, np.ones_like(is_own)))
-    for multiple in (1.0, -0.7, 0.3):
-        shift = multiple * size
-        actual = lines.values(point.x + is_own * shift[:, None]) - point.value
-        stray = np.abs(actual - shift * (slope - curvature * shift / 2))
-        noise = np.maximum(noise, np.where(np.isfinite(stray), stray, 0.0))
-    return noise

@@ -6,8 +6,8 @@ import numpy as np
 
 from mlejax.evaluate.objective import Point
 from mlejax.solve.certificate import Certificate, probe_step
-from mlejax.solve.newton import resolution
 from mlejax.solve.problem import EPSILON, Problems, Solution, take
+from mlejax.solve.steps import BLURRED, resolution
 from mlejax.solve.quadratic import diagonal
 
 _FALL = 0.1  # the loss of log-likelihood that defines a coordinate's reach
@@ -120,8 +120,11 @@ def _breaks_between(
     """Whether a mismatch matters on the whole interval and survives zooming in on it."""
     a, middle, b = (_sample(lines, x, axis, at) for at in (low, (low + high) / 2, high))
     breaks = _mismatch(a, middle, b) > _MISMATCH
-    k = np.flatnonzero(breaks)
-    if not k.size:
+    for end in (low, high):  # rounding noise is rough too, but everywhere
+        if (k := np.flatnonzero(breaks)).size:
+            point = lines[k].at(x[k] + end[k, None] * axis[k])
+            breaks[k] = rounding_noise(lines[k], point, axis[k] != 0) < 1e-4
+    if not (k := np.flatnonzero(breaks)).size:
         return breaks
     lines, x, axis, a, middle, b = lines[k], x[k], axis[k], take(a, k), take(middle, k), take(b, k)
 
@@ -147,7 +150,7 @@ def poles(problems: Problems, point: Point, edge: np.ndarray, gap: np.ndarray) -
     """
     x, free = point.x, ~problems.held
     below, above = x - problems.lower, problems.upper - x
-    is_blurred = resolution(point, free) > 1e-2
+    is_blurred = resolution(point, free) > BLURRED
     to_bound = np.where(below < above, -1.0, 1.0)
     side = np.where(
         edge != 0, edge, np.where(is_blurred[:, None], to_bound, np.sign(point.gradient))
@@ -161,7 +164,7 @@ def poles(problems: Problems, point: Point, edge: np.ndarray, gap: np.ndarray) -
     if not i.size:
         return found
     points = []
-    for factor in (1e1, 1e3, 1e5):
+    for factor in (1e1, 1e3, 1e5, 1e-1):
         back = np.where(np.isinf(gap), x / factor, x - side * gap * factor)
         moved = np.where(np.arange(x.shape[1]) == j[:, None], back[i], x[i])
         points.append(problems[i].at(np.clip(moved, problems.lower, problems.upper)))
@@ -170,7 +173,8 @@ def poles(problems: Problems, point: Point, edge: np.ndarray, gap: np.ndarray) -
     # An ordinary scale also loses steadily as it grows. The one at fault is the one that blurs.
     sharpness = (free[i] * x[i] ** 2 * np.abs(diagonal(points[2].information))).sum(1)
     clears = EPSILON**2 * sharpness < 1e-4 * resolution(point, free)[i]
-    found[i, j] = side[i, j] * (is_steady & (clears | ~is_blurred[i]))
+    never_turns = (points[3].value > point.value[i]) | (points[3].value == -np.inf)
+    found[i, j] = side[i, j] * (is_steady & np.where(is_blurred[i], clears, never_turns))
     return found
 
 
@@ -194,3 +198,19 @@ def leans_on_kinks(
     added = np.zeros(point.x.shape)
     np.add.at(added, i, np.where(own[:, None] > 0, pull**2 / left[:, None], 0.0))
     return added > 0.2 * diagonal(covariance)
+
+
+def rounding_noise(lines: Problems, point: Point, is_own: np.ndarray) -> np.ndarray:
+    """The rounding error in the value, from how far it strays from its Taylor series."""
+    slope, curvature = point.gradient[is_own], diagonal(point.information)[is_own]
+    margin = np.minimum(point.x - lines.lower, lines.upper - point.x)[is_own]
+    size = np.minimum(
+        1e-6 * np.minimum(np.abs(point.x[is_own]), margin), 1e-3 / np.sqrt(np.abs(curvature))
+    )
+    noise = np.sqrt(resolution(point, np.ones_like(is_own)))
+    for multiple in (1.0, -0.7, 0.3):
+        shift = multiple * size
+        actual = lines.values(point.x + is_own * shift[:, None]) - point.value
+        stray = np.abs(actual - shift * (slope - curvature * shift / 2))
+        noise = np.maximum(noise, np.where(np.isfinite(stray), stray, 0.0))
+    return noise

@@ -1,25 +1,32 @@
-"""Looking for a higher maximum from other starts."""
+"""Looking for a higher maximum of one problem from other starts."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from mlejax.diagnose.examine import diagnose
+from mlejax.diagnose.roughness import rounding_noise
+from mlejax.diagnose.scatter import scatter
 from mlejax.diagnose.verdict import Cause, Context, Verdict
 from mlejax.evaluate.objective import Point
 from mlejax.solve.certificate import certify, own_scale
-from mlejax.solve.charts import chart, moved
 from mlejax.solve.newton import newton
 from mlejax.solve.problem import Ending, Problems, Solution, put, take
-from mlejax.solve.quadratic import diagonal
+from mlejax.solve.steps import faint_gain, resolution
 
-_TIE = 1e-6
+_TIE = 1e-4
 _WORTH_MENTIONING = 20.0  # a maximum further below the best than this is not a rival
-_WORK = 4e9
+_WORK = 8e9
 _OVERHEAD = 2e5  # of one evaluation, in the objective's units of cost
 _EVALUATIONS_PER_START = 30
 _SCREEN = 6
+_ROUNDS = (9, 24, 24, 24)  # each follows only if the one before showed a rugged surface
+
+_FROM_START = "The start leads to a lower maximum"
+_LOWER = "There is a lower maximum"
+_IRREGULAR = "It is higher still on a bound or towards infinity,"
 
 
 class Rival(NamedTuple):
@@ -30,10 +37,8 @@ class Rival(NamedTuple):
     value: float
 
 
-def affordable_starts(cost: float, size: int, has_failed: bool) -> int:
-    wanted = 32 if has_failed else 12
-    affordable = _WORK / (_EVALUATIONS_PER_START * (cost + _OVERHEAD + 30 * size**3))
-    return int(min(wanted, affordable * (4 if has_failed else 1)))
+def affordable_starts(cost: float, size: int) -> int:
+    return int(_WORK / (_EVALUATIONS_PER_START * (cost + _OVERHEAD + 30 * size**3)))
 
 
 def search(
@@ -44,59 +49,34 @@ def search(
     count: int | None,
     rows: float,
 ) -> tuple[Verdict, list[Rival]]:
-    """The best verdict for a single problem, given the `first` one, from `count` more starts.
+    """The best verdict, given the `first` one, from `count` more starts.
 
     With no `count`, the number follows from the cost, and is zero if the function looks concave.
     """
-    rng = np.random.default_rng(context.seed)
     context = replace(context, settings=replace(context.settings, observe=None))
-    is_regular = first.worst[0] == Cause.NONE
+    draw = partial(scatter, problems, start=start, context=context, rows=rows, rng=np.random.default_rng(context.seed))
+    budget = count or affordable_starts(problems.objective.cost, start.shape[1])
     if count is None:
-        count = affordable_starts(problems.objective.cost, start.shape[1], not is_regular)
-        is_final = first.worst[0] == Cause.RUNAWAY or (
-            context.is_capped and not first.is_maximum[0]
-        )
-        if count < 2 or is_final:
+        budget *= 1 if first.is_maximum[0] else 4
+        is_final = first.worst[0] == Cause.RUNAWAY or (context.is_capped and not first.is_maximum[0])
+        if budget < 3 or is_final or problems.held.all():
             return first, []
-        screen = _scatter(problems, first, start, rows, _SCREEN, rng)
-        if first.is_maximum[0] and _looks_concave(problems, first.point, screen):
+        if first.is_maximum[0] and _looks_concave(problems, first.point, draw(first, count=_SCREEN)):
             return first, []
-    if count < 1:
-        return first, []
-    solutions = _climb(
-        problems, first, start, _scatter(problems, first, start, rows, count, rng), context
-    )
-    return _choose(problems, first, start, solutions, context)
-
-
-def _scatter(
-    problems: Problems,
-    first: Verdict,
-    start: np.ndarray,
-    rows: float,
-    count: int,
-    rng: np.random.Generator,
-) -> np.ndarray:
-    """Points around the estimate at the scale of one observation's information, and wider."""
-    size = start.shape[1]
-    is_regular = first.worst[0] == Cause.NONE
-    number = np.arange(count)[:, None]
-    from_start = (number % 3 == 2) if is_regular else (number % 4 != 3) | (not first.is_maximum[0])
-    centre = np.where(from_start, start, first.point.x)
-    path = chart(centre, problems.lower, problems.upper, True)
-    draws = rng.standard_normal((count, size))
-    draws[1::2] = -draws[: count - count % 2 : 2]
-    relative = np.where(path.is_curved, 1.0, np.where(centre != 0, np.abs(centre), 1.0))
-    step = draws * relative * rng.choice([0.2, 0.5, 1.0, 2.0], (count, 1))
-    if is_regular:
-        deviation = np.sqrt(diagonal(first.covariance))
-        unit = np.where(deviation > 0, deviation, 1.0)
-        values, axes = np.linalg.eigh(first.covariance[0] / unit / unit.T)
-        shaped = (draws * np.sqrt(np.abs(values))) @ axes.T * unit / path.rate
-        shaped *= np.sqrt(rows) * np.array([1.0, 3.0, 8.0, 0.5])[number // 2 % 4]
-        step = np.where(from_start, step, shaped)
-    step = np.where(path.is_curved, np.clip(step, -2.5, 2.5), step)
-    return np.where(problems.held, start, moved(centre, path, step))
+    best, peaks = first, _peak(_FROM_START, first, Cause.NONE)
+    for wanted in _ROUNDS if count is None else (count,):
+        if (wanted := min(wanted, budget)) < 1:
+            break
+        budget -= wanted
+        solutions = _climb(problems, best, start, draw(best, count=wanted), context)
+        before, known = best, len(_distinct(peaks))
+        best = _contest(problems, best, start, solutions, context, peaks)
+        is_elsewhere = np.abs(solutions.point.value - best.point.value) > _TIE
+        is_rugged = (is_elsewhere & (solutions.ending != Ending.KNOWN) & (solutions.ending != Ending.NOT_FINITE)).sum() > 1
+        is_new = best is not before or len(_distinct(peaks)) > known
+        if best.is_maximum[0] and not is_new and not (is_rugged and wanted == _ROUNDS[0]):
+            break
+    return best, _rivals(best, peaks)
 
 
 def _looks_concave(problems: Problems, best: Point, x: np.ndarray) -> bool:
@@ -108,90 +88,100 @@ def _looks_concave(problems: Problems, best: Point, x: np.ndarray) -> bool:
     plane = point.value + (point.gradient * (best.x - point.x)).sum(1)
     unit = ~problems.held / own_scale(point)
     least = np.linalg.eigvalsh(point.information * unit[:, None] * unit[:, :, None])[:, 0]
-    return bool(
-        (plane >= best.value - 1e-6 * (1 + np.abs(point.value))).all() and (least > -1e-7).all()
-    )
+    is_above = plane >= best.value - 1e-6 * (1 + np.abs(point.value))
+    return bool((is_above & (least > -1e-7)).all())
 
 
-def _climb(
-    problems: Problems, first: Verdict, start: np.ndarray, x: np.ndarray, context: Context
-) -> Solution:
+def _climb(problems: Problems, best: Verdict, start: np.ndarray, x: np.ndarray, context: Context) -> Solution:
     many = problems[np.zeros(len(x), int)]
     points = many.at(x)
-    anchor = first.point.x if first.is_maximum[0] else start
+    anchor = best.point.x if best.is_maximum[0] else start
     for _ in range(4):  # bring starts outside the support back towards a point inside it
         if (i := np.flatnonzero(points.value == -np.inf)).size:
             put(points, i, many[i].at(0.3 * points.x[i] + 0.7 * anchor))
-    is_regular = first.worst[0] == Cause.NONE
-    settings = replace(
-        context.settings, max_iter=min(context.settings.max_iter, 60 if is_regular else 300)
-    )
-    return newton(many, points, settings, known=first.point if is_regular else None)
+    is_regular = best.worst[0] == Cause.NONE
+    steps = min(context.settings.max_iter, 50 if is_regular else 100 if best.is_maximum[0] else 300)
+    settings = replace(context.settings, max_iter=steps)
+    return newton(many, points, settings, known=best.point if is_regular else None)
 
 
-def _choose(
-    problems: Problems, first: Verdict, start: np.ndarray, solutions: Solution, context: Context
-) -> tuple[Verdict, list[Rival]]:
-    """Only regular maxima compete with each other: a mixture's spike is higher, and is no answer."""
-    usable = np.isin(solutions.ending, (Ending.STATIONARY, Ending.STALLED, Ending.EXHAUSTED))
-    solutions = take(solutions, np.flatnonzero(usable)[np.argsort(-solutions.point.value[usable])])
-    many = problems[np.zeros(len(solutions.ending), int)]
-    is_regular = np.zeros(0, bool)
-    if usable.any():
-        certificate = certify(many, solutions.point, context.settings.tol)
-        is_regular = certificate.is_regular & (certificate.free | many.held).all(1)
-    regular = take(solutions.point, is_regular)
-    top = regular.value.max(initial=-np.inf)
-    bar = first.point.value[0] if first.worst[0] < Cause.POLE else -np.inf
+def _contest(
+    problems: Problems, best: Verdict, start: np.ndarray, solutions: Solution, context: Context, peaks: list[Rival]
+) -> Verdict:
+    """The winner among `best` and `solutions`. The other maxima are added to `peaks`."""
+    usable = np.flatnonzero(solutions.ending < Ending.RUNAWAY)
+    if not usable.size:
+        return best
+    solutions = take(solutions, usable[np.argsort(-solutions.point.value[usable])])
+    point, many = solutions.point, problems[np.zeros(len(usable), int)]
+    certificate = certify(many, point, context.settings.tol)
+    is_regular = certificate.is_regular & (certificate.free | many.held).all(1)
+    is_regular[is_regular] = _is_clean(many[is_regular], take(point, is_regular))
+    for i in np.flatnonzero(is_regular):
+        peaks.append(Rival(_LOWER, point.x[i], point.value[i]))
+    top = point.value[is_regular].max(initial=-np.inf)
+    bar = best.point.value[0] if best.worst[0] < Cause.POLE else -np.inf
     candidates = []
-    if top > bar - _TIE:
-        tied = np.flatnonzero(is_regular & (solutions.point.value > top - _TIE))
-        candidates.append(tied[_remoteness(solutions.point.x[tied], start).argmin()])
-    is_higher = ~is_regular & (solutions.point.value > max(top, bar) + 1e-3)
-    is_higher &= (solutions.decrement < 1e-3) | (first.worst[0] != Cause.NONE)
-    candidates.extend(np.flatnonzero(is_higher)[:2])
-    verdicts = [diagnose(problems, take(solutions, [i]), start, context) for i in candidates]
-    best = first
-    for other in verdicts:
-        best = other if _is_better(other, best, start) else best
-    return best, _rivals(first, best, verdicts, regular)
+    if is_regular.any() and top > bar - _TIE:
+        tied = np.flatnonzero(is_regular & (point.value > top - _TIE))
+        candidates.append(tied[_remoteness(point.x[tied], start).argmin()])
+    is_higher = ~is_regular & (point.value > max(top, bar) + 10 * _TIE)
+    is_higher &= (solutions.decrement < 1e-3) | (best.worst[0] != Cause.NONE)
+    for i in [*candidates, *np.flatnonzero(is_higher)[:2]]:
+        other = diagnose(problems, take(solutions, [i]), start, context)
+        if _is_clean(problems, other.point)[0]:
+            peaks.extend(_peak(_IRREGULAR, other, Cause.BOUND, Cause.DIVERGING))
+            best = other if _is_better(other, best, start) else best
+    return best
 
 
-def _rivals(first: Verdict, best: Verdict, others: list[Verdict], regular: Point) -> list[Rival]:
-    height = best.point.value[0]
-    if best.worst[0] != Cause.NONE:
-        return []
-    found = []
-    if first.worst[0] in (Cause.NONE, Cause.POLE):
-        what = "a lower maximum" if first.worst[0] == Cause.NONE else "a degenerate spike"
-        found.append(Rival(f"The start leads to {what}", first.point.x[0], first.point.value[0]))
-    for other in others:
-        if other.worst[0] in (Cause.BOUND, Cause.DIVERGING) and other.point.value[0] > height:
-            what = "It is higher on a bound or towards infinity,"
-            found.append(Rival(what, other.point.x[0], other.point.value[0]))
-    for x, value in zip(regular.x, regular.value, strict=True):
-        if value > height - _WORTH_MENTIONING:
-            found.append(Rival("There is a lower maximum", x, value))
-    # Maxima of equal height are usually one maximum with its labels swapped.
-    heights = [height, *(rival.value for rival in found)]
-    return [
-        r for i, r in enumerate(found) if min(abs(r.value - h) for h in heights[: i + 1]) > 1e-4
-    ]
+def _is_clean(problems: Problems, point: Point) -> np.ndarray:
+    """Whether the values are more than rounding, which far out can mimic a very high peak."""
+    i, j = np.nonzero(~problems.held)
+    if not i.size:
+        return np.ones(len(point.x), bool)
+    noise = rounding_noise(problems[i], take(point, i), np.eye(point.x.shape[1], dtype=bool)[j])
+    allowed = faint_gain(point) + 10 * np.sqrt(np.minimum(resolution(point, ~problems.held), 1e-3))
+    return np.bincount(i, noise > allowed[i], len(point.x)) == 0
+
+
+def _is_better(other: Verdict, best: Verdict, start: np.ndarray) -> bool:
+    """Only regular maxima compete with a regular one: a mixture's spike is higher, and no answer."""
+    gain = other.point.value[0] - best.point.value[0]
+    is_regular, was_regular = other.worst[0] == Cause.NONE, best.worst[0] == Cause.NONE
+    if best.worst[0] >= Cause.POLE or other.worst[0] >= Cause.POLE:
+        return bool(is_regular)
+    if was_regular and not is_regular:
+        return False
+    if abs(gain) > _TIE or not is_regular:
+        return bool(gain > _TIE)
+    if not was_regular:
+        return not best.is_maximum[0] or bool(gain > 1e-6)
+    return bool(_remoteness(other.point.x, start) < _remoteness(best.point.x, start) - 1e-3)
 
 
 def _remoteness(x: np.ndarray, start: np.ndarray) -> np.ndarray:
     return (((x - start) / (np.abs(x) + np.abs(start) + 1e-300)) ** 2).sum(1)
 
 
-def _is_better(other: Verdict, best: Verdict, start: np.ndarray) -> bool:
-    gain = other.point.value[0] - best.point.value[0]
-    is_regular, was_regular = other.worst[0] == Cause.NONE, best.worst[0] == Cause.NONE
-    if best.worst[0] >= Cause.POLE or (was_regular and not is_regular):
-        return bool(is_regular)
-    if other.worst[0] >= Cause.POLE:
-        return False
-    if abs(gain) > _TIE or not is_regular:
-        return bool(gain > _TIE)
-    return not was_regular or bool(
-        _remoteness(other.point.x, start) < _remoteness(best.point.x, start) - 1e-3
-    )
+def _peak(description: str, verdict: Verdict, *causes: Cause) -> list[Rival]:
+    found = Rival(description, verdict.point.x[0], verdict.point.value[0])
+    return [found] if verdict.worst[0] in causes else []
+
+
+def _distinct(peaks: list[Rival]) -> list[Rival]:
+    """Maxima of equal height are usually one maximum with its labels swapped."""
+    return [a for i, a in enumerate(peaks) if all(abs(a.value - b.value) > _TIE for b in peaks[:i])]
+
+
+def _rivals(best: Verdict, peaks: list[Rival]) -> list[Rival]:
+    if best.worst[0] != Cause.NONE:
+        return []
+    height = best.point.value[0]
+
+    def matters(peak: Rival) -> bool:
+        if peak.description == _IRREGULAR:
+            return peak.value > height
+        return peak.description == _FROM_START or peak.value > height - _WORTH_MENTIONING
+
+    return list(filter(matters, _distinct([Rival("", best.point.x[0], height), *peaks])[1:]))

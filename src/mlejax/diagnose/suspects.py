@@ -7,7 +7,7 @@ from mlejax.solve.certificate import (
     PROBE,
     STEADY,
     Certificate,
-    information_change,
+    departure,
     own_scale,
     probe_step,
 )
@@ -24,7 +24,7 @@ def suspects(problems: Problems, point: Point, certificate: Certificate) -> np.n
         model=model._replace(curvatures=np.where(is_flat, np.inf, model.curvatures))
     )
     step = curved.model.step(curved.model.newton)
-    change = np.nan_to_num(information_change(problems, point, curved, step), posinf=0, neginf=0)
+    change = np.nan_to_num(departure(problems, point, curved, step).information, posinf=0, neginf=0)
     change[:, range(size), range(size)] += is_flat
     amounts, turns = np.linalg.eigh(change)
     directions = np.where(is_flat[:, None], model.directions, curved.root) @ turns
@@ -37,8 +37,8 @@ def suspects(problems: Problems, point: Point, certificate: Certificate) -> np.n
 
     if (i := np.flatnonzero(~chosen.any(1))).size:
         here, own = take(point, i), take(certificate, i)
-        change = information_change(problems[i], here, own, probe_step(own, PROBE))
-        amounts = np.abs(diagonal(change))
+        stray = departure(problems[i], here, own, probe_step(own, PROBE))
+        amounts = np.abs(diagonal(stray.information)) + np.abs(stray.gradient) / PROBE
         amounts = np.where(np.isfinite(amounts).all(1)[:, None], amounts, 1 / own.model.curvatures)
         directions = own.root * own_scale(here)[..., None]
         amounts = amounts * directions.any(1)

@@ -95,13 +95,15 @@ def derivatives(
     if kind == "gradient":
         return list(first(x))
     if mode == "reverse twice":
-        results, pull_back = jax.vjp(first, x)
-        _, rows = along(lambda v: ((), pull_back((0.0, v))[0]), basis.T)
+        (value, gradient), pull_back = jax.vjp(first, x)
+        slopes, rows = gradient @ basis, along(lambda v: ((), pull_back((0.0, v))[0]), basis.T)[1]
     elif mode == "differences":
-        results, rows = first(x), _differenced(first, total, x, basis.T)
+        value, gradient = first(x)
+        slopes, rows = gradient @ basis, _differenced(first, total, x, basis.T)
     else:
-        results, (_, rows) = along(lambda v: jax.jvp(first, (x,), (v,)), basis.T)
-    return [*results, rows @ basis]
+        # Forward-mode slopes share one rounding of the residuals, which weak directions need.
+        (value, _), (slopes, rows) = along(lambda v: jax.jvp(first, (x,), (v,)), basis.T)
+    return [value, slopes, rows @ basis]
 
 
 MODES = {

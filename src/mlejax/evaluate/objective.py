@@ -48,7 +48,7 @@ class Objective(ABC):
 
         `kind` chooses the matrix: minus the "hessian", the "outer" product of the rows'
         scores ("outer squared" to square their weights), or none for the "gradient" alone.
-        With a `basis` T the Hessian is
+        With a `basis` T both derivatives are
         taken along T's columns, which keeps the digits that forming T'HT afterwards loses.
         """
         count, size = x.shape

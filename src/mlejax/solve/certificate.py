@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.evaluate.objective import Point
-from mlejax.solve.newton import pressed, reachable, resolution
-from mlejax.solve.problem import Problems, take
+from mlejax.solve.newton import pressed, reachable
+from mlejax.solve.problem import Problems, put, take
+from mlejax.solve.steps import BLURRED, faint_gain, resolution
 from mlejax.solve.quadratic import Quadratic, diagonal, quadratic, transposed
 
 PROBE = 1e-4  # standard errors
@@ -55,7 +56,7 @@ def stationary(problems: Problems, point: Point, tol: np.ndarray | float) -> Cer
     margin = np.minimum(point.x - problems.lower, problems.upper - point.x)
     is_inside = (np.abs(model.step(model.newton)) <= 0.1 * margin).all(1)
     is_small = model.decrement <= np.maximum(tol, reachable(0.0, point, free))
-    is_resolved = resolution(point, free) < 1e-2
+    is_resolved = resolution(point, free) < BLURRED
     is_regular = model.is_concave & is_inside & is_small & is_resolved & np.isfinite(point.value)
     return Certificate(is_regular, free, model, np.zeros(len(free)))
 
@@ -65,10 +66,15 @@ def certify(problems: Problems, point: Point, tol: float, probe: float = PROBE) 
     i = np.flatnonzero(certificate.is_regular)
     if i.size:
         here, own = take(point, i), take(certificate, i)
-        size = np.maximum(probe, 10 * np.sqrt(own.model.decrement + resolution(here, own.free)))
-        change = information_change(problems[i], here, own, probe_step(own, size))
-        worst = np.linalg.norm(change, axis=2).max(1)
-        certificate.is_regular[i] = worst < STEADY
+        blur = np.sqrt(resolution(here, own.free))
+        size = np.maximum(probe, 3 * (np.sqrt(own.model.decrement) + blur))
+        stray = departure(problems[i], here, own, probe_step(own, size))
+        worst = np.linalg.norm(stray.information, axis=2).max(1)
+        certificate.is_regular[i] = (
+            (worst < np.maximum(STEADY, 3 * size))
+            & (np.abs(stray.gradient).max(1) < STEADY * size + 3 * blur)
+            & (np.abs(stray.value) < 0.01 * faint_gain(here) + 6 * blur)
+        )
         certificate.unsteadiness[i] = worst / size
     return certificate
 
@@ -80,20 +86,33 @@ def probe_step(certificate: Certificate, size: np.ndarray | float) -> np.ndarray
     return (certificate.root @ signs[..., None])[..., 0]
 
 
-def information_change(
-    problems: Problems, point: Point, certificate: Certificate, step: np.ndarray
-) -> np.ndarray:
-    """The change in the information over `step`, in units of the information itself."""
-    x, root = point.x, certificate.root
+def departure(problems: Problems, point: Point, certificate: Certificate, step: np.ndarray) -> Point:
+    """How the function after `step` differs from the quadratic, in units of standard errors.
+
+    It is NaN where the function is not finite.
+    """
+    x, root, model = point.x, certificate.root, certificate.model
     beside = np.clip(x + step, (x + problems.lower) / 2, (x + problems.upper) / 2)
-    change, is_finite = np.empty_like(root), np.empty(len(x), bool)
-    if (plain := ~certificate.model.is_refined).any():
-        there = problems[plain].at(beside[plain])
-        difference = there.information - point.information[plain]
-        change[plain] = transposed(root[plain]) @ difference @ root[plain]
-        is_finite[plain] = np.isfinite(there.value)
+    here, there = _whitened(point, root), _whitened(point, root)
+    if (plain := ~model.is_refined).any():
+        put(there, plain, _whitened(problems[plain].at(beside[plain]), root[plain]))
     if (refined := ~plain).any():
-        here, there = (problems[refined].at(at[refined], basis=root[refined]) for at in (x, beside))
-        change[refined] = there.information - here.information
-        is_finite[refined] = np.isfinite(there.value)
-    return np.where(is_finite[:, None, None], change, np.nan)
+        for end, at in ((here, x), (there, beside)):
+            put(end, refined, problems[refined].at(at[refined], basis=root[refined]))
+    moved = beside - x  # as rounded
+    turn = (point.information @ moved[..., None])[..., 0]
+    gain = (moved * (point.gradient - turn / 2)).sum(1)
+    # For a refined problem this product has lost its digits, so only the information is compared.
+    slopes = there.gradient - here.gradient + (turn[:, None] @ root)[:, 0]
+    blank = np.where(np.isfinite(there.value), 0.0, np.nan)
+    return Point(
+        beside,
+        there.value - here.value - np.where(plain, gain, 0.0) + blank,
+        np.where(plain[:, None], slopes, 0.0) + blank[:, None],
+        there.information - here.information + blank[:, None, None],
+    )
+
+
+def _whitened(point: Point, root: np.ndarray) -> Point:
+    slopes = (point.gradient[:, None] @ root)[:, 0]
+    return Point(point.x.copy(), point.value.copy(), slopes, transposed(root) @ point.information @ root)

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.evaluate.objective import Point
-from mlejax.solve.charts import LONGEST_CURVED_STEP, Chart, chart, moved
+from mlejax.solve.charts import Chart, chart, moved
 from mlejax.solve.problem import EPSILON, Ending, Problems, Settings, Solution, put, take
-from mlejax.solve.quadratic import Quadratic, diagonal, quadratic, trust_region_step
+from mlejax.solve.quadratic import Quadratic, diagonal, quadratic
+from mlejax.solve.steps import faint_gain, resolution, try_step
 
 RUNAWAY = 1e25  # no log-likelihood is this large
-_FAINT = 1e-5  # a gain this small may be no larger than the rounding in the value
 _TRIALS = 60
-_MEMORY = 0.7  # how much of a coordinate's scale survives an iteration
+_STALEST = 1e6  # how far a remembered scale may exceed the present one
 
 
 class _State(NamedTuple):
@@ -34,11 +34,6 @@ def pressed(problems: Problems, point: Point) -> np.ndarray:
     return (slope > 0) | ((slope == 0) & (outward != 0) & (diagonal(point.information) >= 0))
 
 
-def resolution(point: Point, free: np.ndarray) -> np.ndarray:
-    """The decrement that comes from merely rounding each coordinate to float64."""
-    return (free * (EPSILON * point.x) ** 2 * np.abs(diagonal(point.information))).sum(1)
-
-
 def reachable(tol: float, point: Point, free: np.ndarray) -> np.ndarray:
     return np.clip(10 * resolution(point, free), tol, max(tol, 1e-3))
 
@@ -47,7 +42,6 @@ def newton(
     problems: Problems,
     start: Point,
     settings: Settings,
-    radius: np.ndarray | float = np.inf,
     enough: np.ndarray | None = None,
     known: Point | None = None,
 ) -> Solution:
@@ -68,7 +62,7 @@ def newton(
     zeros = np.zeros((count, size))
     state = _State(
         start,
-        np.broadcast_to(radius, count),
+        np.full(count, np.inf),
         zeros,
         zeros > 0,
         zeros,
@@ -123,7 +117,7 @@ def _modelled(problems: Problems, state: _State) -> tuple[_State, np.ndarray, Ch
     # A coordinate with slope but no curvature still gets a finite step.
     scale = np.sqrt(np.maximum(curvature, slope**2 / (100 + 4 * np.abs(point.value[:, None]))))
     remembered = np.where(state.was_curved == path.is_curved, state.scale, 0.0)
-    scale = np.maximum(scale, _MEMORY * remembered)
+    scale = np.where(scale > 0, np.clip(remembered, scale, _STALEST * scale), remembered)
     usable = np.where(
         (scale > 1e-150) & (scale < np.inf), scale, path.rate / np.maximum(np.abs(x), 1.0)
     )
@@ -153,86 +147,56 @@ def _advance(
     stalled = []
     first_radius = np.sqrt(1 + np.minimum(state.decrement, np.abs(state.point.value)))
     np.copyto(state.radius, first_radius, where=np.isinf(state.radius) & ~model.is_concave)
-    faint_failures = np.zeros(len(state.radius), int)
+    lost_in_noise = np.zeros(len(state.radius), int)
     for _ in range(_TRIALS):
-        here, local, along = take(state.point, i), take(model, i), take(path, i)
-        u = trust_region_step(local, state.radius[i])
-        longest = np.abs(local.step(u) * along.is_curved).max(1, keepdims=True)
-        u = u / np.maximum(longest / LONGEST_CURVED_STEP, 1.0)
-        step, length, predicted = local.step(u), np.linalg.norm(u, axis=1), local.gain(u)
-        is_newton = local.is_concave & (predicted > 0.4999 * state.decrement[i])
-        trial = problems[i].at(moved(here.x, along, step))
-        gain = trial.value - here.value
-        noise = 20 * EPSILON * np.abs(here.value) + 2 * np.sqrt(
-            np.minimum(resolution(here, ~problems.held[i]), 1e-3)
-        )
-        new_slopes = ((trial.gradient * along.rate)[:, None] @ local.directions)[:, 0]
-        contracts = local._replace(slopes=new_slopes).decrement < 0.02 * state.decrement[i]
-        is_faint = predicted < np.maximum(_FAINT, 10 * noise)
-        # A faint gain is believed only if it is the size that the derivatives predict.
-        is_credible = (np.abs(gain - predicted) < 0.9 * predicted + noise) & (
-            (predicted > noise) | is_newton
-        ) | (is_newton & contracts & (np.abs(gain) < 1e-3))
-        accepted = np.where(is_faint, is_credible, gain > 1e-3 * predicted)
-        accepted &= (trial.x != here.x).any(1)
-        ratio = np.where(is_faint, 1.0, gain / predicted)
-        grown = np.where(ratio > 0.75, 3 * length, 0.0)
-        state.radius[i] = np.where(
-            accepted & (ratio > 0.25),
-            np.maximum(np.where(np.isinf(state.radius[i]), length, state.radius[i]), grown),
-            np.where(accepted, 0.5, np.where(gain > -100 * predicted, 0.3, 0.1)) * length,
-        )
-        if accepted.any():
-            a = i[accepted]
-            state.streak[a] = ((state.streak[i] + 1) * (is_newton & (gain > 1.15 * predicted)))[
-                accepted
-            ]
-            relative = np.abs(trial.x - here.x) / np.minimum(along.below, along.above)
-            state.is_close[a] = (is_newton & ~(relative > 0.05).any(1))[accepted]
-            put(state.point, a, take(trial, accepted))
-            _extrapolate(
-                problems, state, a, here.x[accepted], take(along, accepted), step[accepted]
-            )
-            _snap(problems, state, a, (along.bend * step < -0.3)[accepted], iteration)
-        faint_failures[i] += is_faint & (np.abs(gain) < 1e-3)
-        is_hopeless = (trial.x == here.x).all(1) | (faint_failures[i] > 3) | ~(predicted > 1e-30)
-        stalled.append(i[~accepted & is_hopeless])
-        i = i[~accepted & ~is_hopeless]
+        here, along = take(state.point, i), take(path, i)
+        trial = try_step(problems[i], here, take(model, i), along, state.radius[i])
+        state.radius[i] = trial.radius
+        if (took := trial.is_accepted).any():
+            a, step = i[took], trial.step[took]
+            state.streak[a] = (state.streak[a] + 1) * trial.falls_short[took]
+            relative = np.abs(trial.point.x - here.x) / np.minimum(along.below, along.above)
+            state.is_close[a] = (trial.is_newton & ~(relative > 0.05).any(1))[took]
+            put(state.point, a, take(trial.point, took))
+            _extrapolate(problems, state, a, take(here, took), take(along, took), step)
+            _snap(problems, state, a, along.bend[took] * step < -0.3, iteration)
+        lost_in_noise[i] += trial.is_faint
+        is_hopeless = (trial.point.x == here.x).all(1) | (lost_in_noise[i] > 3)
+        stalled.append(i[~took & is_hopeless])
+        i = i[~took & ~is_hopeless]
         if not i.size:
             break
     return np.concatenate([*stalled, i])
 
 
 def _extrapolate(
-    problems: Problems, state: _State, i: np.ndarray, x: np.ndarray, path: Chart, step: np.ndarray
+    problems: Problems, state: _State, i: np.ndarray, before: Point, path: Chart, step: np.ndarray
 ) -> None:
     """Where Newton's steps keep falling short, as on an exponential, lengthen the last one."""
-    going = state.streak[i] >= 3
-    multiple = np.ones(len(i))
-    for _ in range(12):
-        if not going.any():
+
+    def slope_at(point: Point, k: np.ndarray) -> np.ndarray:
+        rate = chart(point.x, problems.lower, problems.upper, path.is_curved[k]).rate
+        return (point.gradient * rate * step[k]).sum(1)
+
+    k, multiple = np.flatnonzero(state.streak[i] >= 3), np.ones(len(i))
+    for _ in range(30):
+        if not k.size:
             return
-        i, x, path, step, multiple = (
-            i[going],
-            x[going],
-            take(path, going),
-            step[going],
-            multiple[going],
-        )
-        here = take(state.point, i)
-        rate = chart(here.x, problems.lower, problems.upper, path.is_curved).rate
-        slope = (here.gradient * rate * step).sum(1)
-        # Stop short of where the gains would drown in rounding.
-        more = np.minimum(multiple, np.log(np.maximum(slope / _FAINT, 1.0)))
-        going = more >= 1
-        if not going.any():
+        here = take(state.point, i[k])
+        slope = slope_at(here, k)
+        # Stop short of where the gains, decaying as they have so far, would drown in rounding.
+        decay = np.maximum(np.log(slope_at(take(before, k), k) / slope), 1e-3)
+        share = np.minimum(np.log(10 * slope / faint_gain(here)) / decay, 1.0)
+        goes_on = share * multiple[k] >= 1
+        k, limit = k[goes_on], (here.value + slope * share * multiple[k])[goes_on]
+        if not k.size:
             return
-        multiple = multiple + more
-        trial = problems[i].at(moved(x, path, step * multiple[:, None]))
-        rate = chart(trial.x, problems.lower, problems.upper, path.is_curved).rate
-        gain = trial.value - here.value
-        going &= (gain > 0) & (gain <= slope * more) & ((trial.gradient * rate * step).sum(1) > 0)
-        put(state.point, i[going], take(trial, going))
+        multiple[k] *= 1 + share[goes_on]
+        trial = problems[i[k]].at(moved(before.x[k], take(path, k), step[k] * multiple[k, None]))
+        gain = trial.value - here.value[goes_on]
+        is_better = (gain > 0) & (trial.value < limit + 0.5 * gain) & (slope_at(trial, k) > 0)
+        k = k[is_better]
+        put(state.point, i[k], take(trial, is_better))
 
 
 def _snap(

@@ -56,9 +56,9 @@ class Problems:
         """
         point = self.objective.evaluate(x, self.datasets, kind, basis)
         gradient, matrix = point.gradient, point.information
-        if not (np.isfinite(gradient).all() and np.isfinite(matrix).all()):
+        if basis is None and self.held.any() and not np.isfinite(gradient.sum() + matrix.sum()):
             gradient = np.where(self.held, 0.0, gradient)
-            if basis is None and matrix.size:
+            if matrix.size:
                 matrix = np.where(self.held[:, None] | self.held[:, :, None], 0.0, matrix)
         usable = np.isfinite(gradient).all(1) & np.isfinite(matrix).all((1, 2))
         value = np.where(

@@ -70,6 +70,7 @@ def quadratic(
     size = free.shape[1]
     matrix[:, range(size), range(size)] += extra
     curvatures, basis = _diagonalised(np.nan_to_num(matrix, posinf=1e150, neginf=-1e150))
+    slopes = (gradient[:, None] @ basis)[:, 0]
     is_refined = np.zeros(len(free), bool)
     largest = np.abs(curvatures).max(1, keepdims=True)
     for _ in range(2):
@@ -85,8 +86,8 @@ def quadratic(
         i, stretched = i[good], stretched[good]
         curvatures[i], turn = np.linalg.eigh(matrix[good])
         basis[i], is_refined[i] = stretched @ turn, True
+        slopes[i] = (again.gradient[good, None] @ turn)[:, 0]
     length = np.linalg.norm(basis, axis=1)
-    slopes = (gradient[:, None] @ basis)[:, 0]
     rounding = length * (1 + np.linalg.norm(gradient, axis=1, keepdims=True))
     is_null = np.abs(curvatures) <= _NULL * np.maximum(largest, 1.0) * length**2
     # A slope that is only rounding, over a tiny curvature, would be a huge step.
@@ -108,25 +109,3 @@ def _diagonalised(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         else:
             bases[i] = inverse
     return values, bases
-
-
-def trust_region_step(model: Quadratic, radius: np.ndarray) -> np.ndarray:
-    """The step no longer than about `radius` that the model says gains most."""
-    is_saddle = model.is_saddle[:, None]
-    least = model.curvatures.min(1, keepdims=True)
-    curvatures = np.where(is_saddle, model.curvatures - least, np.abs(model.curvatures))
-    slopes, radius = model.slopes, radius[:, None]
-    # Start where no single direction overshoots; Newton's method then rises to the root.
-    shift = np.maximum(np.abs(slopes) / radius - curvatures, 1e-100).max(1, keepdims=True)
-    for _ in range(20):
-        u = slopes / (curvatures + shift)
-        length = np.linalg.norm(u, axis=1, keepdims=True)
-        too_long = length > 1.05 * radius
-        if not too_long.any():
-            break
-        slope = ((u / length) ** 2 / (curvatures + shift)).sum(1, keepdims=True)
-        shift = shift + np.where(too_long, (length / radius - 1) / slope, 0.0)
-    # At a saddle the slope says nothing: spend what is left on the rising direction.
-    spare = np.where(is_saddle & (length < 0.9 * radius), np.sqrt(np.abs(radius**2 - length**2)), 0)
-    rising = np.arange(u.shape[1]) == model.curvatures.argmin(1)[:, None]
-    return u + np.where(rising, np.copysign(spare, u), 0.0)

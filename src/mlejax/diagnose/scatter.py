@@ -1,0 +1,68 @@
+"""Where to put further starts, knowing nothing about the model but one fit of it."""
+
+import numpy as np
+
+from mlejax.diagnose.verdict import Cause, Context, Verdict
+from mlejax.solve.charts import chart, moved
+from mlejax.solve.problem import Problems
+from mlejax.solve.quadratic import diagonal
+
+_WIDTHS = np.array([1.0, 3.0, 8.0, 0.5])
+_LONGEST_LOG_STEP = 2.5
+
+
+def scatter(
+    problems: Problems,
+    verdict: Verdict,
+    start: np.ndarray,
+    context: Context,
+    rows: float,
+    count: int,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """`count` starts, of three sorts in turn.
+
+    Some lie around the user's start, relative to its size. Some lie around the estimate, at
+    the scale of one observation's information, which no choice of units affects. The others
+    also borrow values from similar coordinates, as a mixture's lost component must.
+    """
+    size, number = start.shape[1], np.arange(count)[:, None]
+    draws = rng.standard_normal((count, size))
+    draws[1::2] = -draws[: count - count % 2 : 2]
+    spread = np.sqrt(diagonal(verdict.covariance)[0] * rows)
+    is_live = (verdict.causes[0, context.layout.homes] == Cause.NONE) & (spread > 0)
+    is_live &= verdict.is_maximum[0]
+
+    sort = number % 3 if is_live.any() else np.zeros_like(number)
+    centre = np.where((sort > 0) & is_live, verdict.point.x, start)
+    noise = _correlated(verdict.covariance[0], draws) * spread * _WIDTHS[number // 2 % 4]
+    has_scale = (sort > 0) & is_live
+    for i in np.flatnonzero(sort == 2):
+        donors = _donors(problems, is_live, rng)
+        centre[i] = np.where(donors >= 0, verdict.point.x[0, donors], centre[i])
+        noise[i] = draws[i] * spread[donors] * rng.choice([0.3, 1.0])
+        has_scale[i] = donors >= 0
+    path = chart(centre, problems.lower, problems.upper, True)
+    relative = np.where(path.is_curved | (centre == 0), 1.0, np.abs(centre))
+    relative = relative * draws * rng.choice([0.2, 0.5, 1.0, 2.0], (count, 1))
+    step = np.where(has_scale, noise / path.rate, relative)
+    step = np.where(path.is_curved, np.clip(step, -_LONGEST_LOG_STEP, _LONGEST_LOG_STEP), step)
+    return np.where(problems.held, start, moved(centre, path, step))
+
+
+def _correlated(covariance: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    unit = np.sqrt(np.diag(covariance))
+    values, axes = np.linalg.eigh(np.nan_to_num(covariance / unit / unit[:, None], posinf=0, neginf=0))
+    return (draws * np.sqrt(np.abs(values))) @ axes.T
+
+
+def _donors(problems: Problems, is_live: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """For each coordinate, a live one with the same bounds to take a value from, or -1."""
+    own = np.arange(len(is_live))
+    is_alike = (problems.lower == problems.lower[:, None]) & (problems.upper == problems.upper[:, None])
+    # Similar parameters tend to be declared at a regular distance from each other.
+    distance = np.abs(np.abs(own - own[:, None]) - rng.integers(1, 1 + max(1, len(own) // 2)))
+    cost = np.where(is_alike & is_live, distance + 0.5 * rng.random(distance.shape), np.inf)
+    donors = np.where(np.isfinite(cost.min(1)), cost.argmin(1), -1)
+    keeps_own = is_live & ((~is_live & ~problems.held[0]).any() | (rng.random(len(own)) < 0.6))
+    return np.where(keeps_own, own, donors)
