@@ -2,6 +2,7 @@
 
 import jax
 
+from mlejax import stats
 from mlejax.data import shared, stream
 from mlejax.declare.declarations import (
     bounded,
@@ -38,5 +39,6 @@ __all__ = [
     "real",
     "shared",
     "simplex",
+    "stats",
     "stream",
 ]

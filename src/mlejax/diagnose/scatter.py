@@ -47,6 +47,8 @@ def scatter(
     relative = relative * draws * rng.choice([0.2, 0.5, 1.0, 2.0], (count, 1))
     step = np.where(has_scale, noise / path.rate, relative)
     step = np.where(path.is_curved, np.clip(step, -_LONGEST_LOG_STEP, _LONGEST_LOG_STEP), step)
+    if not verdict.is_maximum[0]:  # the start's scales may be wrong by orders of magnitude
+        step = np.where(path.is_curved, step * rng.choice([1, 3, 9], (count, 1)), step)
     return np.where(problems.held, start, moved(centre, path, step))
 
 

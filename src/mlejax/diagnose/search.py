@@ -61,8 +61,12 @@ def search(
         is_final = first.worst[0] == Cause.RUNAWAY or (context.is_capped and not first.is_maximum[0])
         if budget < 3 or is_final or problems.held.all():
             return first, []
-        if first.is_maximum[0] and _looks_concave(problems, first.point, draw(first, count=_SCREEN)):
+        may_be_concave = first.is_maximum[0] and first.worst[0] != Cause.BOUND
+        if may_be_concave and _looks_concave(problems, first.point, draw(first, count=_SCREEN)):
             return first, []
+    if first.worst[0] != Cause.NONE and not _is_clean(problems, first.point)[0]:
+        # Its value is rounding error, and must not be a bar for the others to clear.
+        first = first._replace(point=first.point._replace(value=problems.values(start)))
     best, peaks = first, _peak(_FROM_START, first, Cause.NONE)
     for wanted in _ROUNDS if count is None else (count,):
         if (wanted := min(wanted, budget)) < 1:

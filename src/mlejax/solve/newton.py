@@ -116,17 +116,21 @@ def _modelled(problems: Problems, state: _State) -> tuple[_State, np.ndarray, Ch
     curvature = np.abs(own * path.rate**2 - slope * path.bend)
     # A coordinate with slope but no curvature still gets a finite step.
     scale = np.sqrt(np.maximum(curvature, slope**2 / (100 + 4 * np.abs(point.value[:, None]))))
+    present = np.maximum(scale, 1e-150)
     remembered = np.where(state.was_curved == path.is_curved, state.scale, 0.0)
     scale = np.where(scale > 0, np.clip(remembered, scale, _STALEST * scale), remembered)
     usable = np.where(
         (scale > 1e-150) & (scale < np.inf), scale, path.rate / np.maximum(np.abs(x), 1.0)
     )
     free = ~problems.held & ~pressed(problems, point)
-    model = quadratic(problems, point, free, usable, path)
+    # While others have far more to gain, keep a coordinate from racing to 0 or infinity for a
+    # pittance: it may have to come back, and out there the function is often mostly rounding.
+    damping = 0.01 * path.is_curved * (free * (slope / present) ** 2).sum(1, keepdims=True)
+    model = quadratic(problems, point, free, usable, path, damping)
     if (on_bound := free & (np.minimum(below, above) == 0)).any():
         outward = np.where(below == 0, -1.0, 1.0) * on_bound
         free = free & ~(outward * model.step(model.newton) > 0)
-        model = quadratic(problems, point, free, usable, path)
+        model = quadratic(problems, point, free, usable, path, damping)
         # Where only curvature leads off the bound, make the rising direction the inward one.
         is_backward = (outward[:, None] @ model.directions)[:, 0] > 0
         flip = np.where(is_backward & (model.slopes == 0), -1.0, 1.0)

@@ -58,14 +58,14 @@ def transposed(matrices: np.ndarray) -> np.ndarray:
 
 
 def quadratic(
-    problems: Problems, point: Point, free: np.ndarray, scale: np.ndarray, path: Chart | None = None
+    problems: Problems, point: Point, free: np.ndarray, scale: np.ndarray, path: Chart | None = None, damping: np.ndarray | float = 0.0
 ) -> Quadratic:
     """The model in the `free` coordinates, along `path`, with steps measured in units of `scale`."""
     rate, bend = (1.0, 0.0) if path is None else (path.rate, path.bend)
     unit = np.where(free, 1 / scale, 0.0)
     reach = rate * unit
     gradient = point.gradient * reach
-    extra = np.where(free, -gradient * bend * unit, 1.0)
+    extra = np.where(free, (damping * unit - gradient * bend) * unit, 1.0)
     matrix = point.information * reach[:, None] * reach[:, :, None]
     size = free.shape[1]
     matrix[:, range(size), range(size)] += extra

@@ -1,12 +1,10 @@
 """Continuous distributions built on the incomplete gamma and beta functions, and their kin."""
 
-import math
 
 import jax
 import jax.numpy as jnp
 import jax.scipy.stats
 from jax import Array
-from jax.scipy.special import erfc
 from jax.typing import ArrayLike as Like
 
 from mlejax.stats.distribution import Continuous
@@ -20,14 +18,13 @@ from mlejax.stats.elementary import (
     log_beta,
     log_rising,
     on_support,
-    polynomial,
     xlog1my,
     xlogy,
 )
+from mlejax.stats.gaussian import log_ndtr
 from mlejax.stats.incomplete import beta_tails, gamma_tails, past_beta_centre
 from mlejax.stats.loops import beta_fraction
 
-_MILLS_SERIES = tuple((-1.0) ** n * math.prod(range(1, 2 * n, 2)) for n in range(12))
 _NORMAL_DF = 1e30  # from here on, t is the normal distribution to rounding
 
 
@@ -104,12 +101,7 @@ def _t_tails(x: Like, df: Like, loc: Like = 0, scale: Like = 1) -> Tails:
 
 
 def _standard_normal_tails(z: Array) -> Tails:
-    # Before JAX 0.12, the second derivative of log_ndtr loses its digits below -20.
-    size = jnp.where(z > 0, z, -z)
-    is_far = size > 15
-    near, far = jnp.where(is_far, 0, size), jnp.where(is_far, size, 15)
-    series = jnp.log(polynomial(_MILLS_SERIES, far**-2) / far) - far * far / 2 - HALF_LOG_2PI
-    return from_one_tail(jnp.where(is_far, series, jnp.log(erfc(near / math.sqrt(2)) / 2)), z > 0)
+    return from_one_tail(log_ndtr(jnp.where(z > 0, -z, z)), z > 0)
 
 
 @jax.jit

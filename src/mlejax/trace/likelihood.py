@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from mlejax.errors import InputError
@@ -12,6 +11,7 @@ from mlejax.trace.capture import Capture
 from mlejax.trace.indices import strict, with_own_row_lookups
 from mlejax.trace.program import CUSTOM_RULES, Op, Program, bodies, flatten, is_library
 from mlejax.trace.rows import NoProof, RowForm, prove_rows
+from mlejax.trace.substitutes import with_substitutes
 from mlejax.trace.terms import Terms, find_terms
 
 _SWITCHES = frozenset(
@@ -66,7 +66,7 @@ def analyse(captured: Capture) -> Likelihood:
     terms = find_terms(captured)
     first = 1 + len(captured.labels)
     constants = dict(zip(terms.program.inputs[first:], captured.arrays[first - 1 :], strict=True))
-    program = _with_zero_log_zero(with_own_row_lookups(terms.program, constants))
+    program = with_substitutes(with_own_row_lookups(terms.program, constants))
     terms = replace(terms, program=program)
     return _with_rows(terms, captured.arrays, captured.labels)
 
@@ -76,27 +76,6 @@ def _with_rows(terms: Terms, arrays: tuple[Any, ...], labels: tuple[str, ...]) -
         return Likelihood(terms, arrays, labels, prove_rows(terms), "")
     except NoProof as obstacle:
         return Likelihood(terms, arrays, labels, None, str(obstacle))
-
-
-def _with_zero_log_zero(program: Program) -> Program:
-    """Make ``y * log(p)`` zero for data y = 0 even when p has rounded to 0, as it is just before.
-
-    Otherwise a probability that saturates would look like the edge of the support.
-    """
-    moving = program.downstream(program.inputs[:1]) | program.literals.keys()
-    logs = {op.outputs[0] for op in program.ops if op.name in ("log", "log1p")} & moving
-
-    def edited(op: Op) -> Op:
-        for data, log in (op.inputs, op.inputs[::-1]) if op.name == "mul" else ():
-            if log in logs and data not in moving and program.types[log].shape:
-                return op._replace(apply=_times_log, params={"of_log": True}, inputs=(data, log))
-        return op
-
-    return replace(program, ops=tuple(map(edited, program.ops)))
-
-
-def _times_log(data: Any, log: Any, of_log: bool) -> Any:
-    return data * jnp.where((data == 0) & (log == -np.inf), 0.0, log)
 
 
 def _switches(op: Op) -> bool:

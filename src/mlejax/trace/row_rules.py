@@ -145,6 +145,7 @@ RULES: dict[str, Rule] = {
     "concatenate": _along("dimension"),
     "dot_general": _dot,
     "dynamic_slice": _dynamic_slice,
+    "elementwise": _elementwise,
     "gather": _gather,
     "iota": _iota,
     "own_row_lookup": _own_row_lookup,

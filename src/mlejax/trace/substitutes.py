@@ -1,0 +1,43 @@
+"""Operations that are swapped, before differentiation, for safer forms of the same thing."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.stats.gaussian import log_ndtr
+from mlejax.stats.loops import ELEMENTWISE
+from mlejax.trace.program import Op, Program, is_library
+
+_BY_NAME = {"log_ndtr": log_ndtr, **ELEMENTWISE}
+
+
+def with_substitutes(program: Program) -> Program:
+    moving = program.downstream(program.inputs[:1])
+    logs = {op.outputs[0] for op in program.ops if op.name in ("log", "log1p")} & moving
+
+    def substitute(op: Op) -> Op:
+        if op.name == "custom_jvp_call" and is_library(body := op.params["call_jaxpr"]):
+            name = body.jaxpr.debug_info.func_src_info.partition(" ")[0]
+            if name in _BY_NAME:
+                return op._replace(name="elementwise", apply=_call, params={"function": name})
+        for data, log in (op.inputs, op.inputs[::-1]) if op.name == "mul" else ():
+            is_data = data not in moving and data not in program.literals
+            if is_data and log in logs and program.types[op.outputs[0]].shape:
+                return op._replace(apply=_times_log, params={"of_log": True}, inputs=(data, log))
+        return op
+
+    return replace(program, ops=tuple(map(substitute, program.ops)))
+
+
+def _call(*operands: Any, function: str) -> Any:
+    return _BY_NAME[function](*operands)
+
+
+def _times_log(data: Any, log: Any, of_log: bool) -> Any:
+    """``y * log(p)`` is zero for y = 0 even when p has rounded to 0, as it was just before.
+
+    Otherwise a probability that saturates would look like the edge of the support.
+    """
+    return data * jnp.where((data == 0) & (log == -np.inf), 0.0, log)
