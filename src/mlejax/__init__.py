@@ -14,9 +14,9 @@ from mlejax.declare.declarations import (
     real,
     simplex,
 )
+from mlejax.decorator import Model, model
 from mlejax.diagnose.messages import Problem
 from mlejax.errors import FitWarning, InputError
-from mlejax.decorator import Model, model
 from mlejax.report.fit import Fit
 from mlejax.report.results import lr_test
 

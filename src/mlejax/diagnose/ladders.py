@@ -10,7 +10,6 @@ from mlejax.evaluate.objective import Point
 from mlejax.solve.charts import chart, moved
 from mlejax.solve.newton import newton
 from mlejax.solve.problem import Problems, Settings, Solution, put, take
-from mlejax.solve.steps import resolution
 from mlejax.solve.quadratic import diagonal
 
 LEVEL = 1e-8  # a loss this small is none at all
@@ -91,7 +90,9 @@ def climb_ladders(
         loss = base.value[k] - point.value
         noise = np.zeros(len(k))
         if (unclear := (np.abs(loss) > _NOISY) & (np.abs(loss) < 10)).any():
-            noise[unclear] = rounding_noise(lines[k[unclear]], take(point, unclear), is_own[k[unclear]])
+            noise[unclear] = rounding_noise(
+                lines[k[unclear]], take(point, unclear), is_own[k[unclear]]
+            )
         has_ended = np.isinf(loss) & (travel[k] > 0) & (number > 0)  # overflow, further out
         falls = (loss > _FALL + 10 * noise) & ~has_ended
         rises = -loss > _RISE + 10 * noise

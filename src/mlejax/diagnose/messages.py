@@ -49,10 +49,9 @@ def problems_of(
 
 
 def perfectly_predicted(at_limit: np.ndarray, at_retreat: np.ndarray) -> np.ndarray:
-    """The rows whose probability reaches 1 only as the estimate runs off."""
+    """Whether each row's probability reaches 1 only as the estimate runs off."""
     is_perfect = np.abs(at_limit) < _PERFECT
-    changes = ~(np.abs(at_retreat) < 2 * np.abs(at_limit))
-    return np.flatnonzero(is_perfect & (changes | is_perfect.all()))
+    return is_perfect & (~(np.abs(at_retreat) < 2 * np.abs(at_limit)) | is_perfect.all())
 
 
 def _limit(value: float) -> str:

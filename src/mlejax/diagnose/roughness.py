@@ -7,8 +7,8 @@ import numpy as np
 from mlejax.evaluate.objective import Point
 from mlejax.solve.certificate import Certificate, probe_step
 from mlejax.solve.problem import EPSILON, Problems, Solution, take
-from mlejax.solve.steps import BLURRED, resolution
 from mlejax.solve.quadratic import diagonal
+from mlejax.solve.steps import BLURRED, resolution
 
 _FALL = 0.1  # the loss of log-likelihood that defines a coordinate's reach
 _MISMATCH = 0.2

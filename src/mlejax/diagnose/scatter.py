@@ -1,6 +1,7 @@
 """Where to put further starts, knowing nothing about the model but one fit of it."""
 
 import numpy as np
+from scipy.linalg import lapack
 
 from mlejax.diagnose.verdict import Cause, Context, Verdict
 from mlejax.solve.charts import chart, moved
@@ -16,7 +17,6 @@ def scatter(
     verdict: Verdict,
     start: np.ndarray,
     context: Context,
-    rows: float,
     count: int,
     rng: np.random.Generator,
 ) -> np.ndarray:
@@ -29,7 +29,7 @@ def scatter(
     size, number = start.shape[1], np.arange(count)[:, None]
     draws = rng.standard_normal((count, size))
     draws[1::2] = -draws[: count - count % 2 : 2]
-    spread = np.sqrt(diagonal(verdict.covariance)[0] * rows)
+    spread = np.sqrt(diagonal(verdict.covariance)[0] * problems.objective.rows)
     is_live = (verdict.causes[0, context.layout.homes] == Cause.NONE) & (spread > 0)
     is_live &= verdict.is_maximum[0]
 
@@ -54,14 +54,16 @@ def scatter(
 
 def _correlated(covariance: np.ndarray, draws: np.ndarray) -> np.ndarray:
     unit = np.sqrt(np.diag(covariance))
-    values, axes = np.linalg.eigh(np.nan_to_num(covariance / unit / unit[:, None], posinf=0, neginf=0))
-    return (draws * np.sqrt(np.abs(values))) @ axes.T
+    correlation = np.nan_to_num(covariance / unit / unit[:, None], posinf=0, neginf=0)
+    return draws @ np.nan_to_num(lapack.dpotrf(correlation + 1e-12 * np.eye(len(unit)))[0])
 
 
 def _donors(problems: Problems, is_live: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """For each coordinate, a live one with the same bounds to take a value from, or -1."""
     own = np.arange(len(is_live))
-    is_alike = (problems.lower == problems.lower[:, None]) & (problems.upper == problems.upper[:, None])
+    is_alike = (problems.lower == problems.lower[:, None]) & (
+        problems.upper == problems.upper[:, None]
+    )
     # Similar parameters tend to be declared at a regular distance from each other.
     distance = np.abs(np.abs(own - own[:, None]) - rng.integers(1, 1 + max(1, len(own) // 2)))
     cost = np.where(is_alike & is_live, distance + 0.5 * rng.random(distance.shape), np.inf)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import lapack
 
 from mlejax.diagnose.examine import diagnose
 from mlejax.diagnose.roughness import rounding_noise
@@ -42,23 +43,22 @@ def affordable_starts(cost: float, size: int) -> int:
 
 
 def search(
-    problems: Problems,
-    first: Verdict,
-    start: np.ndarray,
-    context: Context,
-    count: int | None,
-    rows: float,
+    problems: Problems, first: Verdict, start: np.ndarray, context: Context, count: int | None
 ) -> tuple[Verdict, list[Rival]]:
     """The best verdict, given the `first` one, from `count` more starts.
 
     With no `count`, the number follows from the cost, and is zero if the function looks concave.
     """
     context = replace(context, settings=replace(context.settings, observe=None))
-    draw = partial(scatter, problems, start=start, context=context, rows=rows, rng=np.random.default_rng(context.seed))
+    draw = partial(
+        scatter, problems, start=start, context=context, rng=np.random.default_rng(context.seed)
+    )
     budget = count or affordable_starts(problems.objective.cost, start.shape[1])
     if count is None:
         budget *= 1 if first.is_maximum[0] else 4
-        is_final = first.worst[0] == Cause.RUNAWAY or (context.is_capped and not first.is_maximum[0])
+        is_final = first.worst[0] == Cause.RUNAWAY or (
+            context.is_capped and not first.is_maximum[0]
+        )
         if budget < 3 or is_final or problems.held.all():
             return first, []
         may_be_concave = first.is_maximum[0] and first.worst[0] != Cause.BOUND
@@ -76,10 +76,27 @@ def search(
         before, known = best, len(_distinct(peaks))
         best = _contest(problems, best, start, solutions, context, peaks)
         is_elsewhere = np.abs(solutions.point.value - best.point.value) > _TIE
-        is_rugged = (is_elsewhere & (solutions.ending != Ending.KNOWN) & (solutions.ending != Ending.NOT_FINITE)).sum() > 1
+        is_rugged = (
+            is_elsewhere
+            & (solutions.ending != Ending.KNOWN)
+            & (solutions.ending != Ending.NOT_FINITE)
+        ).sum() > 1
         is_new = best is not before or len(_distinct(peaks)) > known
         if best.is_maximum[0] and not is_new and not (is_rugged and wanted == _ROUNDS[0]):
             break
+    return best, _rivals(best, peaks)
+
+
+def settle(
+    problems: Problems, first: Verdict, start: np.ndarray, context: Context, rivals: list[Rival]
+) -> tuple[Verdict, list[Rival]]:
+    """The contest on all rows between `first` and the `rivals` that a sample of them showed."""
+    context = replace(context, settings=replace(context.settings, observe=None))
+    x = np.array([rival.x for rival in sorted(rivals, key=lambda rival: -rival.value)[:3]])
+    peaks = _peak(_LOWER, first, Cause.NONE)
+    best = _contest(
+        problems, first, start, _climb(problems, first, start, x, context), context, peaks
+    )
     return best, _rivals(best, peaks)
 
 
@@ -91,12 +108,14 @@ def _looks_concave(problems: Problems, best: Point, x: np.ndarray) -> bool:
         return False
     plane = point.value + (point.gradient * (best.x - point.x)).sum(1)
     unit = ~problems.held / own_scale(point)
-    least = np.linalg.eigvalsh(point.information * unit[:, None] * unit[:, :, None])[:, 0]
+    scaled = point.information * unit[:, None] * unit[:, :, None] + 1e-7 * np.eye(x.shape[1])
     is_above = plane >= best.value - 1e-6 * (1 + np.abs(point.value))
-    return bool((is_above & (least > -1e-7)).all())
+    return bool(is_above.all()) and not any(lapack.dpotrf(matrix)[1] for matrix in scaled)
 
 
-def _climb(problems: Problems, best: Verdict, start: np.ndarray, x: np.ndarray, context: Context) -> Solution:
+def _climb(
+    problems: Problems, best: Verdict, start: np.ndarray, x: np.ndarray, context: Context
+) -> Solution:
     many = problems[np.zeros(len(x), int)]
     points = many.at(x)
     anchor = best.point.x if best.is_maximum[0] else start
@@ -110,7 +129,12 @@ def _climb(problems: Problems, best: Verdict, start: np.ndarray, x: np.ndarray, 
 
 
 def _contest(
-    problems: Problems, best: Verdict, start: np.ndarray, solutions: Solution, context: Context, peaks: list[Rival]
+    problems: Problems,
+    best: Verdict,
+    start: np.ndarray,
+    solutions: Solution,
+    context: Context,
+    peaks: list[Rival],
 ) -> Verdict:
     """The winner among `best` and `solutions`. The other maxima are added to `peaks`."""
     usable = np.flatnonzero(solutions.ending < Ending.RUNAWAY)

@@ -1,16 +1,16 @@
 """Independent rows, evaluated a block at a time by differentiating in all the parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mlejax.evaluate.derivatives import Parts
-from mlejax.evaluate.feeds import Block, Feed
+from mlejax.evaluate.feeds import Block, Feed, opened
 from mlejax.evaluate.kernels import Kernels, operations, widest
 from mlejax.evaluate.objective import Objective
 from mlejax.evaluate.whole import widen
@@ -18,34 +18,38 @@ from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.rows import RowForm
 
 
-def block_parts(
-    form: RowForm,
-    checked: Sequence[bool],
-    x: jax.Array,
-    tables: Sequence[Any],
-    columns: Sequence[Any],
-    weights: jax.Array,
-    share: jax.Array,
+def row_parts(
+    form: RowForm, x: jax.Array, tables: Sequence[Any], columns: Sequence[Any], weights: jax.Array
 ) -> Parts:
-    """The summand of one block, which holds the `share` 0 or 1 of the scalars.
-
-    A value that is not finite in a `checked` column makes its row's term NaN, even where
-    the function would hide it. That is how large data is checked without a pass of its own.
-    """
     results = form.prelude(x, *map(widen, tables))
     links, scalars = results[: form.links], results[form.links :]
-
-    def term(*values: jax.Array) -> jax.Array:
-        return form.row_terms(links, values).sum() + poison(values, checked)
-
-    terms = jax.vmap(term)(*map(widen, columns))
-    return Parts(terms, weights, share * sum(scalars, jnp.zeros(())))
+    terms = jax.vmap(lambda *values: form.row_terms(links, values).sum())(*columns)
+    return Parts(terms, weights, sum(scalars, jnp.zeros(())))
 
 
-def poison(values: Sequence[jax.Array], checked: Sequence[bool]) -> Any:
-    """Zero, or NaN if any of the `checked` values is not finite."""
-    flags = [~jnp.isfinite(v).all() for v, check in zip(values, checked, strict=True) if check]
-    return jnp.where(sum(flags, False), jnp.nan, 0.0) if flags else 0.0
+def _block_parts(
+    form: RowForm,
+    checked: Sequence[bool],
+    size: int,
+    x: jax.Array,
+    tables: Sequence[Any],
+    block: Block,
+    share: Any,
+) -> Parts:
+    columns, weights = opened(block, size)
+    terms, _, scalar = row_parts(form, x, tables, columns, weights)
+    watched = [column for column, check in zip(columns, checked, strict=True) if check]
+    # Every block holds the scalars in proportion to its rows.
+    return Parts(terms, weights, scalar * share * (block.span[2] - block.span[1]) + poison(watched))
+
+
+def poison(arrays: Sequence[jax.Array]) -> Any:
+    """Zero, or NaN if any of `arrays` is not finite, even where the function would hide that.
+
+    Added to the value, this checks large data without a pass of its own.
+    """
+    flags = [~jnp.isfinite(array).all() for array in arrays if array.dtype.kind == "f"]
+    return jnp.where(sum(flags), jnp.nan, 0.0) if flags else 0.0
 
 
 def row_key(likelihood: Likelihood, *details: Any) -> Any:
@@ -57,22 +61,26 @@ def row_key(likelihood: Likelihood, *details: Any) -> Any:
 
 
 class BlockObjective(Objective):
-    def __init__(
-        self, likelihood: Likelihood, feed: Feed, checked: tuple[bool, ...], platform: str
-    ) -> None:
-        form = likelihood.rows
-        assert form is not None
-        self.feed = feed
-        self.tables = tuple(likelihood.arrays[i] for i in form.tables)
-        work = operations(form.row) * feed.count + operations(form.prelude)
-        self.cost = work * (1 + likelihood.size)
-        width = max(widest(form.row) * feed.block_rows, widest(form.prelude))
-        summand, key = partial(block_parts, form, checked), row_key(likelihood, "blocks", checked)
-        self.kernels = Kernels(summand, key, width, self.cost, platform)
+    def __init__(self, likelihood: Likelihood, feed: Feed, checked: tuple[bool, ...]) -> None:
+        assert likelihood.rows is not None
+        self.likelihood, self.form, self.checked = likelihood, likelihood.rows, checked
+        self.feed, self.all_rows = feed, feed.count
+        self.tables = tuple(likelihood.arrays[i] for i in self.form.tables)
+        size = likelihood.size
+        self._cost_per_row = operations(self.form.row) * (1 + size) + size**2 / 4
+        self.rows, self.cost = feed.count, self._cost_per_row * feed.count
+        self._kernels: dict[int, Kernels] = {}
 
     def _call(self, kind: str, cure: bool, x: np.ndarray, basis: Any, block: Block) -> jax.Array:
-        share = np.float64(block.first == 0)
-        return self.kernels(kind, cure, x, basis, self.tables, block.columns, block.weights, share)
+        size, form = self.feed.block_rows, self.form
+        if size not in self._kernels:
+            summand = partial(_block_parts, form, self.checked, size)
+            key = row_key(self.likelihood, "blocks", self.checked, size)
+            width = max(widest(form.row) * size, widest(form.prelude))
+            cost = self._cost_per_row * self.all_rows
+            self._kernels[size] = Kernels(summand, key, width, cost, self.feed.platform)
+        share = np.float64(1 / self.all_rows)
+        return self._kernels[size](kind, cure, x, basis, self.tables, block, share)
 
     def sums(
         self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool
@@ -80,11 +88,18 @@ class BlockObjective(Objective):
         calls = zip(x, [None] * len(x) if basis is None else basis, strict=True)
         return np.array([self.feed.total(partial(self._call, kind, cure, *call)) for call in calls])
 
-    def subset(self, rows: np.ndarray) -> Objective | None:
+    def whole_blocks(self, rows: float) -> int:
+        size = self.feed.block_rows
+        return size * round(rows / size) if rows > size else 2 ** round(np.log2(rows))
+
+    def sample(self, count: int, rng: np.random.Generator) -> Self:
         part = copy(self)
-        part.feed, part.cost = self.feed.subset(rows), self.cost * len(rows) / self.feed.count
+        part.feed = self.feed.sample(count, rng)
+        part.rows, part.cost = part.feed.count, self.cost * part.feed.count / self.rows
         return part
 
-    def terms(self, x: np.ndarray, dataset: int = 0) -> np.ndarray:
-        call = partial(self._call, "terms", False, x, None)
-        return np.concatenate([np.asarray(call(b))[: b.count] for b in self.feed.blocks()])
+    def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
+        for block in self.feed.blocks():
+            yield np.asarray(self._call("terms", False, x, None, block))[
+                block.span[1] : block.span[2]
+            ]

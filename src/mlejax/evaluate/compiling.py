@@ -35,7 +35,8 @@ def remembered(key: Hashable, make: Callable[[], T]) -> T:
 
 
 def signature(arguments: Any) -> Hashable:
-    return tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arguments))
+    leaves, structure = jax.tree.flatten(arguments)
+    return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
 def edited(closed: Any, style: Style) -> tuple[Any, list[Any]]:

@@ -1,96 +1,157 @@
 """Handing out the rows in blocks of a few fixed sizes, so that new row counts compile nothing."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+from mlejax.evaluate.lending import Lent, aligned_empty, copied, lent
+from mlejax.evaluate.threads import in_parallel
+from mlejax.evaluate.whole import widen
+
 _BLOCKS_PER_TASK = 8
+_PARALLEL_FROM = 2**15  # values
 
 
 class Block(NamedTuple):
-    """Rows ``first`` to ``first + count``, padded with copies of a real row at weight zero."""
+    """What a kernel gets. It reads a block's worth of rows from position ``span[0]``.
+
+    Of those it counts ``span[1]`` up to ``span[2]``. The others are real rows too, because
+    a zero weight would not cancel a term that is infinite.
+    """
 
     columns: tuple[Any, ...]
     weights: Any
-    first: int
-    count: int
+    span: np.ndarray
+
+
+def opened(block: Block, size: int, offset: Any = 0) -> tuple[list[jax.Array], jax.Array]:
+    """Inside a kernel: `size` rows of the columns, in their wide types, and those rows' weights."""
+
+    def rows(array: Any) -> Any:
+        if isinstance(array, Lent):
+            array = array.rows(offset, size)
+        elif array is not None and len(array) > size:
+            array = jax.lax.dynamic_slice_in_dim(array, block.span[0] + offset, size)
+        return array if array is None else widen(array)
+
+    place = offset + jnp.arange(size)
+    counts = (place >= block.span[1]) & (place < block.span[2])
+    weights = jnp.where(counts, 1.0 if block.weights is None else rows(block.weights), 0.0)
+    return [rows(column) for column in block.columns], weights
+
+
+def host_block(
+    columns: Sequence[np.ndarray], weights: np.ndarray | None, first: int, size: int
+) -> Block:
+    count = min(size, len(columns[0]) - first)
+
+    def rows(array: np.ndarray) -> np.ndarray:
+        if count == size:
+            return array[first : first + size]
+        padded = aligned_empty((size, *array.shape[1:]), array.dtype)
+        padded[:count], padded[count:] = array[first:], array[-1]
+        return padded
+
+    own = tuple(map(rows, columns))
+    return Block(own, None if weights is None else rows(weights), np.array([0, 0, count]))
+
+
+def spread_rows(total: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """One random row from each of `count` equal stretches, which suits sorted data too."""
+    edges = np.arange(count + 1) * total // count
+    return edges[:-1] + (rng.random(count) * np.diff(edges)).astype(int)
+
+
+def sum_over(function: Callable[[Any], Any], items: Iterable[Any]) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return sum((np.asarray(function(item)) for item in items), np.zeros(()))
 
 
 class Feed(ABC):
     count: int  # of rows
     block_rows: int
+    platform = "cpu"
 
     @abstractmethod
     def blocks(self) -> Iterator[Block]:
         """One pass over the rows, in order."""
 
     @abstractmethod
-    def subset(self, rows: np.ndarray) -> "Feed":
-        """Some of the rows, weighted to stand for all of them."""
+    def total(self, function: Callable[[Block], Any], lend: bool = False) -> np.ndarray:
+        """The sum of `function` over the blocks, the same whatever the number of cores.
 
-    def total(self, function: Callable[[Block], Any]) -> np.ndarray:
-        """The sum of `function` over the blocks, the same whatever the number of cores."""
-        return sum_over(function, self.blocks())
+        With `lend`, host memory may come as `Lent` arrays.
+        """
 
-
-def cores() -> int:
-    has_affinity = hasattr(os, "sched_getaffinity")
-    return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-
-
-@cache
-def threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(cores(), thread_name_prefix="mlejax")
-
-
-def sum_over(function: Callable[[Any], Any], items: Any) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return sum((np.asarray(function(item)) for item in items), np.zeros(()))
+    @abstractmethod
+    def sample(self, count: int, rng: np.random.Generator) -> "Feed":
+        """About `count` rows, chosen at random."""
 
 
 class HostFeed(Feed):
     """Views of NumPy arrays, worked on by all cores. The data is never copied whole."""
 
     def __init__(
-        self, columns: Sequence[np.ndarray], weights: np.ndarray | None, block_rows: int
+        self,
+        columns: Sequence[np.ndarray],
+        weights: np.ndarray | None,
+        block_rows: int,
+        in_turn: bool = False,
     ) -> None:
         self.columns, self.weights, self.block_rows = tuple(columns), weights, block_rows
-        self.count = len(columns[0])
-        self._ones = np.ones(block_rows)
+        self.count, self.in_turn = len(columns[0]), in_turn
         self._starts = range(0, self.count, block_rows)
-        self._last = self._cut(self._starts[-1])
+        self._last = host_block(columns, weights, self._starts[-1], block_rows)
+        self._ends: dict[int, Block] = {}
 
-    def _cut(self, first: int) -> Block:
-        rows = slice(first, min(first + self.block_rows, self.count))
-        count = rows.stop - first
-        weights = self._ones[:count] if self.weights is None else self.weights[rows]
-        columns = tuple(column[rows] for column in self.columns)
-        if count < self.block_rows:
-            padded = np.minimum(np.arange(self.block_rows), count - 1)
-            columns = tuple(column[padded] for column in columns)
-            weights = np.concatenate([weights, np.zeros(self.block_rows - count)])
-        return Block(columns, weights, first, count)
-
-    def subset(self, rows: np.ndarray) -> Feed:
-        weights = np.ones(len(rows)) if self.weights is None else self.weights[rows]
-        columns = [column[rows] for column in self.columns]
-        return HostFeed(columns, weights * self.count / len(rows), min(self.block_rows, len(rows)))
-
-    def block(self, first: int) -> Block:
-        return self._last if first == self._last.first else self._cut(first)
+    def _block(self, first: int) -> Block:
+        if first == self._starts[-1]:
+            return self._last
+        return host_block(self.columns, self.weights, first, self.block_rows)
 
     def blocks(self) -> Iterator[Block]:
-        return map(self.block, self._starts)
+        return map(self._block, self._starts)
 
-    def total(self, function: Callable[[Block], Any]) -> np.ndarray:
-        if self.count < 2**14:
-            return super().total(function)
+    def _lent_block(self, first: int) -> Block:
+        if first in self._ends:
+            return self._ends[first]
+        block = self._block(first)
+        pairs = zip((*self.columns, self.weights), (*block.columns, block.weights), strict=True)
+        *columns, weights = (
+            None if whole is None else lent(whole, first, self.block_rows) or copied(part)
+            for whole, part in pairs
+        )
+        block = Block(tuple(columns), weights, block.span)
+        if first in (0, self._starts[-1]):
+            self._ends[first] = block
+        return block
+
+    def total(self, function: Callable[[Block], Any], lend: bool = False) -> np.ndarray:
+        block = self._lent_block if lend else self._block
+        task = partial(sum_over, lambda first: function(block(first)))
+        if self.in_turn or sum(column.size for column in self.columns) < _PARALLEL_FROM:
+            return task(self._starts)
         size = min(_BLOCKS_PER_TASK, 1 + len(self._starts) // 32)
         tasks = [self._starts[i : i + size] for i in range(0, len(self._starts), size)]
-        task = partial(sum_over, lambda first: function(self.block(first)))
-        return sum_over(np.asarray, threads().map(task, tasks))
+        return sum_over(np.asarray, in_parallel(task, tasks))
+
+    def sample(self, count: int, rng: np.random.Generator) -> "HostFeed":
+        rows = spread_rows(self.count, count, rng)
+        columns = [gathered(column, rows) for column in self.columns]
+        weights = None if self.weights is None else self.weights[rows]
+        return HostFeed(columns, weights, self.block_rows if count >= 1024 else count, self.in_turn)
+
+
+def gathered(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """``array[rows]``, aligned."""
+    if not array.flags.c_contiguous:  # `take` would first copy all of it
+        return array[rows]
+    out = aligned_empty((len(rows), *array.shape[1:]), array.dtype)
+    parts = [slice(i, i + 2**13) for i in range(0, len(rows), 2**13)]
+    list(in_parallel(lambda part: np.take(array, rows[part], 0, out[part], "clip"), parts))
+    return out

@@ -48,6 +48,7 @@ class Kernels:
         self, kind: str, cure: bool, x: np.ndarray, basis: np.ndarray | None, *arrays: Any
     ) -> jax.Array:
         """The packed results of `kind`. More may follow them."""
+        kind = "gradient" if kind == "slope" else kind
         if kind == "gradient" and self._has_hessian and self.cost <= HEAVY:
             kind = "hessian"  # cheaper than compiling again
         if basis is None:

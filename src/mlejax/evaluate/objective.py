@@ -1,6 +1,7 @@
 """The one interface through which solvers, diagnosis and inference see a likelihood."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ class Objective(ABC):
     """A log-likelihood on one or more datasets, evaluated at many points at once."""
 
     cost: float  # rough count of operations in one Hessian; it sets the searches' budgets
+    rows: int  # in the largest dataset, or 1 if there are none
     method = "newton"  # the name, in the iteration log, of steps taken on its Hessian
     can_refine = True  # whether `evaluate` gains digits from a basis
     _needs_cure = False
@@ -30,11 +32,15 @@ class Objective(ABC):
         """For each point: the value, the gradient and the flattened matrix of `kind`."""
 
     @abstractmethod
-    def terms(self, x: np.ndarray, dataset: int = 0) -> np.ndarray:
-        """Each row's unweighted log-likelihood at one point."""
+    def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
+        """Each row's unweighted log-likelihood at one point, some rows at a time."""
 
-    def subset(self, rows: np.ndarray) -> "Objective | None":
-        """An estimate of this objective from some of its `rows`, if they are independent."""
+    def whole_blocks(self, rows: float) -> int:
+        """The nearest number of rows for a `sample` that needs no kernel of its own."""
+        return int(rows)
+
+    def sample(self, count: int, rng: np.random.Generator) -> "Objective | None":
+        """The objective of about `count` random rows, if rows are independent."""
         return None
 
     def evaluate(
@@ -47,7 +53,8 @@ class Objective(ABC):
         """Evaluate point ``x[i]`` on dataset ``datasets[i]``.
 
         `kind` chooses the matrix: minus the "hessian", the "outer" product of the rows'
-        scores ("outer squared" to square their weights), or none for the "gradient" alone.
+        scores ("outer squared" to square their weights), or none for the "gradient" alone;
+        "slope" is that without a meaningful value.
         With a `basis` T both derivatives are
         taken along T's columns, which keeps the digits that forming T'HT afterwards loses.
         """
@@ -58,7 +65,7 @@ class Objective(ABC):
             along = None if basis is None else basis[spoiled]
             sums[spoiled] = self.sums(kind, x[spoiled], datasets[spoiled], along, True)
             self._needs_cure = spoiled.size == count and bool(np.isfinite(sums).all())
-        side = 0 if kind == "gradient" else size
+        side = 0 if kind in ("gradient", "slope") else size
         matrix = sums[:, 1 + size : 1 + size + side * side].reshape(count, side, side)
         matrix = (matrix + matrix.swapaxes(1, 2)) * (-0.5 if kind == "hessian" else 0.5)
         return Point(x, sums[:, 0], sums[:, 1 : 1 + size], matrix)
@@ -80,5 +87,14 @@ class OuterProduct(Objective):
         sums[:, 1 + x.shape[1] :] *= -1
         return sums
 
-    def terms(self, x: np.ndarray, dataset: int = 0) -> np.ndarray:
-        return self.objective.terms(x, dataset)
+    def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
+        return self.objective.term_blocks(x, dataset)
+
+
+def rows_where(test: Callable[..., np.ndarray], *terms: Iterator[np.ndarray]) -> np.ndarray:
+    """The rows at which `test` holds for the blocks of `terms`."""
+    found, first = [np.zeros(0, int)], 0
+    for blocks in zip(*terms, strict=True):
+        found.append(first + np.flatnonzero(test(*blocks)))
+        first += len(blocks[0])
+    return np.concatenate(found)

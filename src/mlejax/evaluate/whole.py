@@ -1,5 +1,6 @@
 """The general path: the whole data in one call. It needs no proof and is always right."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -39,6 +40,7 @@ class WholeObjective(Objective):
     def __init__(self, likelihood: Likelihood, weights: np.ndarray | None, device: Any) -> None:
         self.kernels = whole_kernels(likelihood, device.platform)
         self.cost = self.kernels.cost
+        self.rows = max(1, sum(shape[0] for shape in likelihood.terms.shapes))
         arrays = (*likelihood.arrays, *([] if weights is None else [weights]))
         self.arrays = jax.device_put(arrays, device)
 
@@ -49,5 +51,5 @@ class WholeObjective(Objective):
         calls = zip(x, bases, strict=True)
         return np.array([self.kernels(kind, cure, *call, *self.arrays) for call in calls])
 
-    def terms(self, x: np.ndarray, dataset: int = 0) -> np.ndarray:
-        return np.asarray(self.kernels("terms", False, x, None, *self.arrays))
+    def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
+        yield np.asarray(self.kernels("terms", False, x, None, *self.arrays))

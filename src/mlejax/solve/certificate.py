@@ -13,8 +13,8 @@ import numpy as np
 from mlejax.evaluate.objective import Point
 from mlejax.solve.newton import pressed, reachable
 from mlejax.solve.problem import Problems, put, take
-from mlejax.solve.steps import BLURRED, faint_gain, resolution
 from mlejax.solve.quadratic import Quadratic, diagonal, quadratic, transposed
+from mlejax.solve.steps import BLURRED, faint_gain, resolution
 
 PROBE = 1e-4  # standard errors
 STEADY = 0.1
@@ -86,7 +86,9 @@ def probe_step(certificate: Certificate, size: np.ndarray | float) -> np.ndarray
     return (certificate.root @ signs[..., None])[..., 0]
 
 
-def departure(problems: Problems, point: Point, certificate: Certificate, step: np.ndarray) -> Point:
+def departure(
+    problems: Problems, point: Point, certificate: Certificate, step: np.ndarray
+) -> Point:
     """How the function after `step` differs from the quadratic, in units of standard errors.
 
     It is NaN where the function is not finite.
@@ -115,4 +117,6 @@ def departure(problems: Problems, point: Point, certificate: Certificate, step: 
 
 def _whitened(point: Point, root: np.ndarray) -> Point:
     slopes = (point.gradient[:, None] @ root)[:, 0]
-    return Point(point.x.copy(), point.value.copy(), slopes, transposed(root) @ point.information @ root)
+    return Point(
+        point.x.copy(), point.value.copy(), slopes, transposed(root) @ point.information @ root
+    )

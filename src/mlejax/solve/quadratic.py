@@ -58,7 +58,12 @@ def transposed(matrices: np.ndarray) -> np.ndarray:
 
 
 def quadratic(
-    problems: Problems, point: Point, free: np.ndarray, scale: np.ndarray, path: Chart | None = None, damping: np.ndarray | float = 0.0
+    problems: Problems,
+    point: Point,
+    free: np.ndarray,
+    scale: np.ndarray,
+    path: Chart | None = None,
+    damping: np.ndarray | float = 0.0,
 ) -> Quadratic:
     """The model in the `free` coordinates, along `path`, with steps measured in units of `scale`."""
     rate, bend = (1.0, 0.0) if path is None else (path.rate, path.bend)

@@ -1,6 +1,5 @@
 """Continuous distributions built on the incomplete gamma and beta functions, and their kin."""
 
-
 import jax
 import jax.numpy as jnp
 import jax.scipy.stats

@@ -18,6 +18,7 @@ _SWITCHES = frozenset(
     """abs argmax argmin ceil clamp cummax cummin floor ge gt le lt max min reduce_max reduce_min
     rem round sign sort top_k""".split()  # noqa: SIM905
 )
+_LAPACK = ("cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve")
 _MOVING_ONLY = frozenset(
     "broadcast_in_dim concatenate gather reshape slice squeeze transpose".split()  # noqa: SIM905
 )
@@ -54,6 +55,11 @@ class Likelihood:
                     return True
                 moving.update(op.outputs)
         return False
+
+    @cached_property
+    def calls_lapack(self) -> bool:
+        """XLA can deadlock when such programs run on several threads at once."""
+        return any(op.name in _LAPACK for _, op in self.terms.program.all_ops())
 
     def strict(self) -> "Likelihood":
         """The same likelihood, in which an index that is out of range spoils the terms."""

@@ -22,7 +22,9 @@ ELEMENTWISE = frozenset(
     exp2 expm1 floor ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le lgamma log
     log1p log2 logistic lt max min mul ne neg nextafter not or polygamma pow real
     regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
+    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta
+    acospi asinpi atan2pi atanpi bitcast_convert_type cospi fmuladd le_to lt_to one_minus_square
+    polynomial sinpi tanpi""".split()  # noqa: SIM905
 )
 REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or")
 
@@ -36,6 +38,8 @@ def _without(count: int, removed: Sequence[int]) -> list[int]:
 
 
 def _elementwise(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+    if any(len(shape) not in (0, len(out)) for shape in shapes):
+        return None
     return [axis if shape and shape[axis] == out[axis] else None for shape in shapes], {}
 
 

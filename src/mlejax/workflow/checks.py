@@ -9,7 +9,7 @@ import numpy as np
 
 from mlejax.data import Dataset
 from mlejax.errors import InputError, row_listing
-from mlejax.evaluate.objective import Objective
+from mlejax.evaluate.objective import Objective, rows_where
 from mlejax.evaluate.whole import WholeObjective
 from mlejax.trace.indices import Index, index_range, indices
 from mlejax.trace.likelihood import Likelihood
@@ -93,7 +93,7 @@ def require_independent_rows(
             for name, tree in dataset.arguments.items()
         }
         part = retrace(replace(dataset, arguments=arguments))
-        return WholeObjective(part, None, jax.local_devices()[0]).terms(x)
+        return next(WholeObjective(part, None, jax.local_devices()[0]).term_blocks(x))
 
     try:
         before, after = terms(first)[second], terms(second)
@@ -124,8 +124,8 @@ def refuse_bad_indices(
     if not (doubtful := doubtful_indices(likelihood)):
         return
     strict, first = build(likelihood.strict()), np.zeros(1, int)
-    plain_terms, strict_terms = objective.terms(x), strict.terms(x)
-    rows = np.flatnonzero(~np.isclose(plain_terms, strict_terms, rtol=1e-9, equal_nan=True))
+    terms = objective.term_blocks(x), strict.term_blocks(x)
+    rows = rows_where(lambda a, b: ~np.isclose(a, b, rtol=1e-9, equal_nan=True), *terms)
     if not rows.size:
         if not likelihood.terms.has_scalars:
             return
@@ -152,8 +152,7 @@ def start_refusal(
     objective: Objective, x: np.ndarray, numbers: Callable[[np.ndarray], np.ndarray]
 ) -> InputError:
     """Why no point was found at which the log-likelihood and its derivatives are finite."""
-    terms = objective.terms(x)
-    bad = np.flatnonzero(~np.isfinite(terms))
+    bad = rows_where(lambda terms: ~np.isfinite(terms), objective.term_blocks(x))
     if np.isfinite(objective.evaluate(x[None], np.zeros(1, int), "gradient").value[0]):
         return InputError(
             "The log-likelihood is finite at the start, but its derivatives are not, there or "
@@ -162,9 +161,8 @@ def start_refusal(
         )
     where = ""
     if bad.size:
-        found = " or ".join(map(str, np.unique(terms[bad])))
         where = (
-            f" {bad.size:,} of {len(terms):,} observations give {found} "
+            f" {bad.size:,} of {objective.rows:,} observations give -inf or NaN "
             f"({row_listing(numbers(bad))}). They may lie outside the model's support."
         )
     return InputError(

@@ -48,15 +48,18 @@ class Log:
     def __init__(self, verbose: bool, progress: Progress) -> None:
         self.verbose, self.progress = verbose, progress
         self.steps: list[Step] = []
+        self._last: Step | None = None
 
     def __call__(self, value: float, decrement: float, method: str, step: int | None) -> None:
         if step is None:
-            is_handover = self.steps and (self.steps[-1].method != method)
-            step = self.steps[-1].iteration + (not is_handover) if self.steps else 0
-        self.steps.append(Step(step, value, decrement, method))
-        self.progress.advance(note=f"log-likelihood {value:.10g}")
+            is_handover = self._last is not None and self._last.method != method
+            step = self._last.iteration + (not is_handover) if self._last else 0
+        self._last = Step(step, value, decrement, method)
+        has_value = not np.isnan(value)  # a pass for the gradient alone has none
+        if has_value:
+            self.steps.append(self._last)
+        self.progress.advance(note=f"log-likelihood {value:.10g}" if has_value else "")
         if self.verbose:
+            height = f"  log likelihood = {value:.6f}" if has_value else ""
             distance = "" if np.isnan(decrement) else f"  distance = {abs(decrement) ** 0.5:.2g} SE"
-            print(
-                f"Iteration {step}: log likelihood = {value:.6f}{distance}  ({method})", flush=True
-            )
+            print(f"Iteration {step}:{height}{distance}  ({method})", flush=True)

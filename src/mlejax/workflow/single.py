@@ -8,21 +8,20 @@ import numpy as np
 
 from mlejax.data import Dataset, bind, require_finite
 from mlejax.diagnose.messages import Problem, multimodal, perfectly_predicted, problems_of
-from mlejax.diagnose.search import search
 from mlejax.diagnose.verdict import Context
+from mlejax.evaluate.objective import rows_where
 from mlejax.infer.covariance import DESCRIPTIONS, covariance
 from mlejax.infer.estimates import Estimates
 from mlejax.infer.sample import Sample
 from mlejax.report.fit import Fit
-from mlejax.solve.feasible import finite_start
 from mlejax.solve.problem import Problems, Settings, take
 from mlejax.trace.likelihood import Likelihood
 from mlejax.workflow import checks
 from mlejax.workflow.log import Log, Progress
-from mlejax.workflow.options import Options, split_keywords
+from mlejax.workflow.maximise import maximise
+from mlejax.workflow.options import split_keywords
 from mlejax.workflow.paths import choose_path
 from mlejax.workflow.prepare import call_on_data, declared_start, traced
-from mlejax.workflow.solvers import solve, solve_without_hessian
 from mlejax.workflow.specification import Specification
 
 _ALWAYS_DENSE = 200  # with no more parameters, even cov=None is checked with the Hessian
@@ -65,33 +64,17 @@ def fit(spec: Specification, data: Any, keywords: Mapping[str, Any]) -> Fit:
         settings = Settings(options.tol, observe=log, **limits)
         context = Context(layout, settings, likelihood.has_switches, bool(limits), options.seed)
         problems = Problems(objective, *layout.box, np.zeros(1, int), start.held[None])
-        rng = np.random.default_rng(options.seed)
-        point = finite_start(problems, start.x, "hessian" if is_dense else "gradient", rng)
-        if point.value[0] == -np.inf:
+        outcome = maximise(problems, start.x, options, context, is_dense)
+        if outcome is None:
             if options.missing != "keep":
                 require_finite(dataset)
             raise checks.start_refusal(objective, start.x[0], row_numbers)
-        rows = np.array([max(1, sum(shape[0] for shape in likelihood.terms.shapes))], float)
-        verdict = (solve if is_dense else solve_without_hessian)(
-            problems, point, options, context, rows
-        )
-        rivals: list = []
-        if (
-            is_dense
-            and options.starts != 1
-            and (
-                verdict.is_maximum[0]
-                or options.solver in ("auto", "newton")
-                or options.starts != "auto"
-            )
-        ):
-            count = None if options.starts == "auto" else options.starts - 1
-            verdict, rivals = search(problems, verdict, point.x, context, count, rows[0])
+        verdict, rivals = outcome
         found = covariance(options.cov, problems, verdict, dataset.weight_kind == "sampling")
 
         def perfect_rows() -> np.ndarray:
-            terms = (objective.terms(x[0]) for x in (verdict.point.x, verdict.retreat))
-            perfect = perfectly_predicted(*terms)
+            terms = (objective.term_blocks(x[0]) for x in (verdict.point.x, verdict.retreat))
+            perfect = rows_where(perfectly_predicted, *terms)
             return row_numbers(
                 perfect if dataset.weights is None else perfect[dataset.weights[perfect] > 0]
             )

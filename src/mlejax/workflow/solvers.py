@@ -62,24 +62,22 @@ def _approach(
         settings = replace(settings, max_iter=_FIRST_ORDER_STEPS)
     if options.solver in ("lbfgs", "auto"):
         return lbfgs(problems, start.x, settings)
-    batches = None
-    if options.batch_size is not None and options.batch_size < rows[0]:
-        batches = _minibatches(problems, int(rows[0]), options.batch_size, context.seed)
-    return descend(problems, start.x, settings, options.solver, rows, batches)
+    if options.batch_size is None or options.batch_size >= rows[0]:
+        return descend(problems, start.x, settings, options.solver, rows)
+    batches = _minibatches(problems, options.batch_size, context.seed)
+    return descend(
+        problems, start.x, settings, options.solver, rows * 0 + options.batch_size, batches
+    )
 
 
-def _minibatches(problems: Problems, rows: int, size: int, seed: int) -> Iterator[Problems]:
+def _minibatches(problems: Problems, size: int, seed: int) -> Iterator[Problems]:
     rng = np.random.default_rng(seed)
-    while True:
-        order = rng.permutation(rows)
-        for first in range(0, rows - size + 1, size):
-            part = problems.objective.subset(order[first : first + size])
-            if part is None:
-                raise InputError(
-                    "`batch_size` needs one dataset in memory, with rows that are proved "
-                    "independent. Leave it out to use all rows at each step."
-                )
-            yield replace(problems, objective=part)
+    while part := problems.objective.sample(size, rng):
+        yield replace(problems, objective=part)
+    raise InputError(
+        "`batch_size` needs one dataset with rows that are proved independent. "
+        "Leave it out to use all rows at each step."
+    )
 
 
 def solve_without_hessian(

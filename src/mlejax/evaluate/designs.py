@@ -1,0 +1,79 @@
+"""Sums over a block's rows that turn derivatives in a channel into those in its coefficients."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_MOST_INDICATORS = 16  # a shorter table is cheaper to treat as columns than to scatter into
+TILE = 256  # rows; BLAS has faster kernels for products this small
+_SYMMETRIC_FROM = 57  # columns, beyond which half the arithmetic beats those kernels
+_SPLIT = 512  # rows in each of the products that a GPU then adds up
+
+
+class Design(NamedTuple):
+    """How one channel's coefficients reach the rows: by a matrix, by an index, or as a scalar."""
+
+    size: int
+    matrix: Any = None
+    index: Any = None
+
+
+def lookup_design(size: int, index: jax.Array) -> Design:
+    if size > _MOST_INDICATORS:
+        return Design(size, index=index)
+    return Design(size, matrix=(index[:, None] == jnp.arange(size)).astype(float))
+
+
+def total(values: jax.Array, weights: jax.Array, on_cpu: bool) -> jax.Array:
+    # XLA's matrix products are vectorised on a CPU and its sums are not; a GPU fuses only sums.
+    return weights @ values if on_cpu else (values.T * weights).sum(-1)
+
+
+def projected(design: Design, values: jax.Array, weights: jax.Array, on_cpu: bool) -> jax.Array:
+    """X'(weights * values)."""
+    if design.index is not None:
+        return jax.ops.segment_sum(weights * values, design.index, design.size)
+    if design.matrix is not None:
+        return total(design.matrix, weights * values, on_cpu)
+    return total(values, weights, on_cpu)[None]
+
+
+def crossed(a: Design, b: Design, values: jax.Array, weights: jax.Array, on_cpu: bool) -> jax.Array:
+    """A' diag(weights * values) B."""
+    if b.matrix is None and b.index is None:
+        return projected(a, values, weights, on_cpu)[:, None]
+    if a.index is None and (a.matrix is None or b.index is not None):
+        return crossed(b, a, values, weights, on_cpu).T
+    values = weights * values
+    if b.index is not None:
+        cells = jax.ops.segment_sum(values, a.index * b.size + b.index, a.size * b.size)
+        return cells.reshape(a.size, b.size)
+    scaled = b.matrix * values[:, None]
+    if a.index is not None:
+        return jax.ops.segment_sum(scaled, a.index, a.size)
+    if on_cpu or len(values) % _SPLIT:
+        return a.matrix.T @ scaled
+    left, right = (matrix.reshape(_SPLIT, -1, matrix.shape[1]) for matrix in (a.matrix, scaled))
+    return jnp.einsum("sni,snj->sij", left, right).sum(0)
+
+
+def host_crossed(a: np.ndarray | None, b: np.ndarray | None, values: np.ndarray) -> np.ndarray:
+    """A' diag(values) B in NumPy. None stands for a column of ones; for two, `values` is summed."""
+    if a is None or b is None:
+        matrix = b if a is None else a
+        return values if matrix is None else _tiled(values[:, None], matrix)
+    if a is b and a.shape[1] >= _SYMMETRIC_FROM and (values.max() <= 0 or values.min() >= 0):
+        root = a * np.sqrt(np.abs(values))[:, None]
+        return np.copysign(1.0, values.sum()) * np.dot(root.T, root)
+    step = TILE * max(1, 2**9 // a.shape[1])  # the scaled copy should stay in the cache
+    parts = (slice(i, i + step) for i in range(0, len(a), step))
+    return sum((_tiled(a[part] * values[part, None], b[part]) for part in parts), np.zeros(()))
+
+
+def _tiled(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """A'B. As a stack of products it also lets other threads run, which `@` on two matrices may not."""
+    tile = TILE if len(a) % TILE == 0 and a.shape[1] < _SYMMETRIC_FROM else len(a)
+    left, right = (matrix.reshape(-1, tile, matrix.shape[1]) for matrix in (a, b))
+    return (left.swapaxes(1, 2) @ right).sum(0)

@@ -1,0 +1,273 @@
+"""Rewriting a program on tiny arrays as a program on single numbers.
+
+Run on whole columns, the result is purely elementwise, which compilers fuse and vectorise.
+On the way the zeros of a sparse Hessian vanish and its two triangles become one.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mlejax.trace.program import Builder, Op, Program, Type
+from mlejax.trace.row_rules import ELEMENTWISE
+
+LARGEST_UNROLLED = 32  # elements of an input; a larger one can only be looked up in
+_MOST_OPERATIONS = 40_000
+_BINARY = {
+    "add": lax.add,
+    "mul": lax.mul,
+    "div": lax.div,
+    "max": lax.max,
+    "min": lax.min,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+}
+_REDUCTIONS = {
+    "reduce_sum": "add",
+    "reduce_prod": "mul",
+    "reduce_max": "max",
+    "reduce_min": "min",
+    "reduce_and": "and",
+    "reduce_or": "or",
+}
+
+
+class TooLarge(Exception):
+    """The program is better left on arrays."""
+
+
+def _broadcast(
+    x: np.ndarray, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any
+) -> np.ndarray:
+    added = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(x, added), shape)
+
+
+def _slice(
+    x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any, **_: Any
+) -> np.ndarray:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+
+
+def _pad(x: np.ndarray, fill: np.ndarray, padding_config: Any, **_: Any) -> np.ndarray:
+    if np.min(padding_config) < 0:
+        raise TooLarge
+    places = [
+        low + np.arange(size) * (gap + 1)
+        for size, (low, _, gap) in zip(x.shape, padding_config, strict=True)
+    ]
+    padded = np.full(
+        [at[-1] + 1 + high for at, (_, high, _) in zip(places, padding_config, strict=True)], fill
+    )
+    padded[np.ix_(*places)] = x
+    return padded
+
+
+# These only rearrange elements, so NumPy can do them on the elements' slot numbers.
+_REARRANGEMENTS: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
+    "copy": lambda x: x,
+    "pad": _pad,
+    "reshape": lambda x, new_sizes, dimensions, **_: np.transpose(
+        x, dimensions or range(x.ndim)
+    ).reshape(new_sizes),
+    "rev": lambda x, dimensions: np.flip(x, dimensions),
+    "slice": _slice,
+    "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "squeeze": lambda x, dimensions: x.squeeze(tuple(dimensions)),
+    "stack": lambda *xs, axis: np.stack(xs, axis),
+    "stop_gradient": lambda x: x,
+    "transpose": lambda x, permutation: x.transpose(permutation),
+    "unstack": lambda x, axis: list(np.moveaxis(x, axis, 0)),
+}
+
+
+def unrolled(program: Program, constants: Mapping[int, np.ndarray]) -> Program:
+    """`program` from the elements of its inputs to the elements of its outputs.
+
+    The inputs in `constants` are folded in. Output 0 is kept exact to the last bit.
+    """
+    graph = _Graph()
+    slots: dict[int, Any] = {}
+    inputs = []
+    for slot, value in {**program.literals, **constants}.items():
+        slots[slot] = _each(
+            partial(graph.number, dtype=program.types[slot].dtype), np.asarray(value)
+        )
+    for slot in program.inputs:
+        shape, dtype = program.types[slot]
+        if slot in constants:
+            continue
+        if math.prod(shape) > LARGEST_UNROLLED:
+            inputs.append(graph.slot(program.types[slot]))
+            slots[slot] = inputs[-1]
+        else:
+            slots[slot] = _each(lambda _, dtype=dtype: graph.slot(Type((), dtype)), np.empty(shape))
+            inputs.extend(slots[slot].ravel().tolist())
+    exact = program.upstream(program.outputs[:1])
+    for op in program.ops:
+        graph.is_exact = op.outputs[0] in exact
+        results = graph.unroll(op, [slots[slot] for slot in op.inputs], program)
+        slots.update(zip(op.outputs, map(np.asarray, results), strict=True))
+        if len(graph.ops) > _MOST_OPERATIONS:
+            raise TooLarge
+    return graph.program(
+        inputs, [slot for out in program.outputs for slot in slots[out].ravel().tolist()]
+    )
+
+
+def _each(function: Callable[..., int], *arrays: np.ndarray) -> np.ndarray:
+    arrays = np.broadcast_arrays(*arrays)
+    found = [
+        function(*elements) for elements in zip(*(a.ravel().tolist() for a in arrays), strict=True)
+    ]
+    return np.array(found, int).reshape(arrays[0].shape)
+
+
+class _Graph(Builder):
+    is_exact = True
+
+    def number(self, value: Any, dtype: Any) -> int:
+        return self.constant(value, Type((), np.dtype(dtype)))
+
+    def unroll(self, op: Op, operands: list[Any], program: Program) -> Sequence[Any]:
+        shape, dtype = program.types[op.outputs[0]]
+        if any(isinstance(operand, int) for operand in operands):
+            if op.name != "gather":
+                raise TooLarge
+        elif op.name in _REARRANGEMENTS:
+            result = _REARRANGEMENTS[op.name](*operands, **op.params)
+            return result if isinstance(result, list) else [result]
+        elif op.name in ELEMENTWISE:
+            return [_each(lambda *slots: self.elementwise(op, slots, dtype), *operands)]
+        elif op.name == "iota":
+            return [
+                _each(partial(self.number, dtype=dtype), np.indices(shape)[op.params["dimension"]])
+            ]
+        elif op.name in _REDUCTIONS:
+            axes = op.params["axes"]
+            terms = np.moveaxis(operands[0], axes, range(len(axes))).reshape(-1, *shape)
+            return [reduce(partial(_each, partial(self.binary, _REDUCTIONS[op.name])), terms)]
+        elif (
+            op.name == "dot_general"
+            and len({program.types[s].dtype for s in op.inputs} | {dtype}) == 1
+        ):
+            return [self.dot(*operands, *op.params["dimension_numbers"]).reshape(shape)]
+        return self.opaque(op, operands, [program.types[slot] for slot in op.outputs])
+
+    def dot(self, left: np.ndarray, right: np.ndarray, summed: Any, batched: Any) -> np.ndarray:
+        def arranged(x: np.ndarray, side: int) -> np.ndarray:
+            first = [*summed[side], *batched[side]]
+            sizes = [math.prod(x.shape[axis] for axis in axes[side]) for axes in (summed, batched)]
+            return np.moveaxis(x, first, range(len(first))).reshape(*sizes, -1)
+
+        products = _each(
+            partial(self.binary, "mul"),
+            arranged(left, 0)[..., None],
+            arranged(right, 1)[..., None, :],
+        )
+        return np.asarray(reduce(partial(_each, partial(self.binary, "add")), products))
+
+    def binary(self, name: str, a: int, b: int) -> int:
+        return self.elementwise(Op(name, _BINARY[name], {}, (), ()), (a, b), self.types[a].dtype)
+
+    def elementwise(self, op: Op, slots: Sequence[int], dtype: Any) -> int:
+        name = "add" if op.name == "add_any" else op.name
+        values = [self.literals.get(slot) for slot in slots]
+        a, b = slots[0], slots[-1]
+        if name in ("add", "mul"):
+            neutral = name == "mul"
+            if neutral in values:
+                return a if values[1] == neutral else b
+            if name == "mul" and 0 in values:
+                return self.number(0, dtype)
+            op, slots = Op(name, _BINARY[name], {}, (), ()), sorted(slots)
+        elif (name, values[-1]) in (("sub", 0), ("div", 1)) or (
+            values[0] == 0 and name in ("neg", "div")
+        ):
+            return a
+        elif name == "select_n" and (values[0] is not None or len(set(slots[1:])) == 1):
+            return slots[1 + int(values[0] or 0)]
+        elif name == "convert_element_type" and values[0] is not None:
+            return self.number(values[0], dtype)
+        elif not self.is_exact and dtype == np.float64:
+            # Derivatives divide by the same thing many times, and division is slow.
+            if name == "div" and values[0] != 1:
+                return self.binary("mul", a, self.binary("div", self.number(1, dtype), b))
+            if name == "integer_pow" and op.params["y"] < 0:
+                inverse = self.binary("div", self.number(1, dtype), a)
+                return reduce(partial(self.binary, "mul"), [inverse] * -op.params["y"])
+        if name == "div" and dtype == np.float64:
+            op = Op(name, lax.div, {}, (), ())
+        return self.add(op._replace(inputs=tuple(slots)), [Type((), dtype)])[0]
+
+    def opaque(self, op: Op, operands: list[Any], results: list[Type]) -> list[np.ndarray]:
+        """Keep `op` on arrays, packing its operands and unpacking its results."""
+        shapes = tuple(None if isinstance(operand, int) else operand.shape for operand in operands)
+        inputs = tuple(slot for operand in operands for slot in np.ravel(operand).tolist())
+        packed = op._replace(
+            name=f"packed {op.name}",
+            apply=partial(_packed, op),
+            params={**op.params, "packing": shapes},
+            inputs=inputs,
+        )
+        slots = iter(
+            self.add(
+                packed, [Type((), dtype) for shape, dtype in results for _ in np.ndindex(shape)]
+            )
+        )
+        return [_each(lambda _: next(slots), np.empty(shape)) for shape, _ in results]
+
+
+def _packed(
+    op: Op, *elements: Any, packing: Sequence[tuple[int, ...] | None], **params: Any
+) -> list[Any]:
+    """Run `op` for every position in the broadcast `elements`. A packing of None is a whole table."""
+    supply = iter(elements)
+    groups = [[next(supply) for _ in np.ndindex(shape or ())] for shape in packing]
+    small = [
+        e for group, shape in zip(groups, packing, strict=True) if shape is not None for e in group
+    ]
+    batch = jnp.broadcast_shapes(*map(jnp.shape, small))
+    operands = [
+        group[0]
+        if shape is None
+        else jnp.stack([jnp.broadcast_to(e, batch) for e in group], -1).reshape(-1, *shape)
+        for group, shape in zip(groups, packing, strict=True)
+    ]
+    axes = [None if shape is None else 0 for shape in packing]
+    results = jax.vmap(op._replace(params=params).run, axes)(*operands)
+    return [
+        column.reshape(batch) for result in results for column in result.reshape(len(result), -1).T
+    ]
+
+
+def on_columns(program: Program, *values: Any) -> list[Any]:
+    """Run an unrolled program on arrays of equal rank that broadcast against each other."""
+
+    def broadcasting(op: Op) -> Op:
+        if op.name not in ("select_n", "clamp"):
+            return op
+        return op._replace(
+            apply=lambda *xs, **params: op.apply(*jnp.broadcast_arrays(*xs), **params)
+        )
+
+    ops = tuple(map(broadcasting, program.ops))
+    return Program(program.inputs, ops, program.outputs, program.types, program.literals)(*values)
+
+
+def elements(array: Any, batch_axes: int) -> list[Any]:
+    """The inputs that `array` supplies to an unrolled program. Its first axes are the batch."""
+    if math.prod(array.shape[batch_axes:]) > LARGEST_UNROLLED:
+        if batch_axes:
+            raise TooLarge
+        return [array]
+    flat = jnp.reshape(array, (*array.shape[:batch_axes], -1))
+    return list(jnp.unstack(flat, axis=-1))

@@ -1,0 +1,111 @@
+"""Solving a large problem in few passes: steer with a sample's Hessian, and end with the exact one.
+
+Nothing here can change the answer. Where a sample is not like the whole, as when a column is
+nonzero in a handful of rows, the tests below fail and plain Newton steps take over.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mlejax.evaluate.objective import Point
+from mlejax.solve.certificate import Certificate, stationary
+from mlejax.solve.newton import newton
+from mlejax.solve.problem import Problems, Settings
+from mlejax.solve.quadratic import diagonal
+
+_NEAR_ENOUGH = 0.06  # standard errors from the maximum, at which the exact Hessian is taken
+_MOST_GRADIENT_PASSES = 12
+_ERROR_BUDGET = 3e-6  # for the estimates, in standard errors
+
+
+class Steered(NamedTuple):
+    point: Point | None  # on all rows
+    iterations: int
+    certificate: Certificate | None
+
+
+def steer(
+    whole: Problems, sample: Problems, share: float, x: np.ndarray, settings: Settings
+) -> Steered:
+    """Go from `x`, which is near the maximum, using a `sample` that is this `share` of the rows."""
+    size = x.shape[1]
+    rough = replace(settings, tol=0.2 * size, polish=False, max_iter=10, observe=None)
+    pilot = newton(sample, sample.at(x), rough).point
+    guide = stationary(sample, pilot, size)
+    failure = Steered(None, 0, None)
+    if not _is_plain(guide, sample):
+        return failure
+    root = guide.root[0] * np.sqrt(share)
+    x, passes = _gradient_steps(
+        whole,
+        pilot.x + guide.model.step(guide.model.newton),
+        root,
+        np.sqrt(2 * size / share / whole.objective.rows),
+        settings,
+    )
+    for extra in range(3):
+        point = whole.at(x)
+        exact = stationary(whole, point, 1.0)
+        settings.report(point.value, exact.model.decrement, "newton", passes + extra)
+        free = guide.free[0]
+        agreement = np.linalg.eigvalsh(
+            (root.T @ point.information[0] @ root)[np.ix_(root.any(0), root.any(0))]
+        )
+        if not (_is_plain(exact, whole) and 0.2 < agreement.min() and agreement.max() < 5):
+            return Steered(point, passes + extra, None) if point.value[0] > -np.inf else failure
+        step = exact.model.step(exact.model.newton)
+        x = x + step
+        # The last step is so short that the sample tells well enough what it does to the Hessian.
+        change = (
+            (sample.at(pilot.x + step).information - pilot.information)
+            / share
+            * np.outer(free, free)
+        )
+        covariance = exact.covariance
+        shift = np.abs(
+            diagonal(covariance @ change @ covariance)[0, free] / diagonal(covariance)[0, free]
+        ).max()
+        if shift < 1e-4 and np.abs(step @ change[0] @ exact.root[0]).max() < 2 * min(
+            _ERROR_BUDGET, settings.tol**0.5
+        ):
+            gradient = point.gradient - step @ point.information[0]
+            point = Point(
+                x, point.value + exact.model.decrement / 2, gradient, point.information + change
+            )
+            return Steered(point, passes + extra + 1, stationary(whole, point, settings.tol))
+    return Steered(whole.at(x), passes + 3, None)
+
+
+def _is_plain(certificate: Certificate, problems: Problems) -> bool:
+    on_bound = ~certificate.free & ~problems.held
+    return bool(
+        certificate.is_regular[0] and not certificate.model.is_refined[0] and not on_bound.any()
+    )
+
+
+def _gradient_steps(
+    whole: Problems, x: np.ndarray, root: np.ndarray, contraction: float, settings: Settings
+) -> tuple[np.ndarray, int]:
+    """Quasi-Newton steps from the covariance ``root @ root.T``, while they close in quickly."""
+    inverse, best = np.eye(len(root)), x
+    step = before = None
+    for passes in range(_MOST_GRADIENT_PASSES):
+        if not ((whole.lower < x) & (x < whole.upper) | whole.held).all():
+            break
+        point = whole.at(x, "slope")
+        slope = point.gradient[0] @ root
+        if before is not None:
+            contraction = np.linalg.norm(slope) / np.linalg.norm(before)
+        if point.value[0] == -np.inf or not contraction < 0.8:
+            break
+        if before is not None and (curvature := step @ (before - slope)) > 0:
+            turn = np.eye(len(root)) - np.outer(step, before - slope) / curvature
+            inverse = turn @ inverse @ turn.T + np.outer(step, step) / curvature
+        step, before, best = inverse @ slope, slope, x
+        x = x + root @ step
+        settings.report(np.array([np.nan]), np.array([slope @ step]), "gradient")
+        if contraction * np.linalg.norm(step) < _NEAR_ENOUGH:
+            return x, passes + 1
+    return best, passes

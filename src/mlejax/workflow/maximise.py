@@ -1,0 +1,129 @@
+"""Finding the best maximum of one dataset, with a sample of its rows as a pilot if it is large."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+
+from mlejax.diagnose.examine import diagnose
+from mlejax.diagnose.search import Rival, search, settle
+from mlejax.diagnose.verdict import Cause, Context, Verdict, blank_verdict
+from mlejax.evaluate.kernels import HEAVY
+from mlejax.evaluate.threads import serial_blas
+from mlejax.solve.feasible import finite_start
+from mlejax.solve.newton import newton
+from mlejax.solve.problem import Problems
+from mlejax.solve.subsample import steer
+from mlejax.workflow.options import Options
+from mlejax.workflow.solvers import solve, solve_without_hessian
+
+_PILOT_ROWS = 4096
+_SAMPLE_BYTES = 2**27
+Outcome = tuple[Verdict, list[Rival]]
+
+
+def maximise(
+    problems: Problems, start: np.ndarray, options: Options, context: Context, is_dense: bool
+) -> Outcome | None:
+    """The verdict and its rivals, or None if the likelihood is finite nowhere near `start`."""
+    # With very many parameters, the factorisations are the work and should have all cores.
+    is_threaded = problems.objective.rows > 4096 and start.shape[1] < 1000
+    with serial_blas if is_threaded else nullcontext():
+        return _maximise(problems, start, options, context, is_dense)
+
+
+def _maximise(
+    problems: Problems, start: np.ndarray, options: Options, context: Context, is_dense: bool
+) -> Outcome | None:
+    rng = np.random.default_rng(options.seed)
+    objective = problems.objective
+    if objective.cost > HEAVY:
+        context = replace(context, settings=replace(context.settings, polish=False))
+    if is_dense and options.solver == "auto" and not context.is_capped:
+        rows = objective.whole_blocks(max(_PILOT_ROWS, 20 * start.shape[1]))
+        if objective.rows >= 3 * rows and (sample := objective.sample(rows, rng)):
+            pilot = replace(problems, objective=sample)
+            if outcome := _piloted(problems, pilot, start, options, context, rng):
+                return outcome
+    return _directly(problems, start, options, context, is_dense, rng)
+
+
+def _directly(
+    problems: Problems,
+    start: np.ndarray,
+    options: Options,
+    context: Context,
+    is_dense: bool,
+    rng: np.random.Generator,
+) -> Outcome | None:
+    point = finite_start(problems, start, "hessian" if is_dense else "gradient", rng)
+    if point.value[0] == -np.inf:
+        return None
+    rows = np.array([float(problems.objective.rows)])
+    if not is_dense:
+        return solve_without_hessian(problems, point, options, context, rows), []
+    verdict = solve(problems, point, options, context, rows)
+    if options.starts != "auto":
+        return (
+            search(problems, verdict, point.x, context, options.starts - 1)
+            if options.starts > 1
+            else (verdict, [])
+        )
+    # The search climbs by Newton steps, which must not cover for a solver that the user chose.
+    if verdict.is_maximum[0] or options.solver in ("auto", "newton"):
+        return search(problems, verdict, point.x, context, None)
+    return verdict, []
+
+
+def _piloted(
+    problems: Problems,
+    pilot: Problems,
+    start: np.ndarray,
+    options: Options,
+    context: Context,
+    rng: np.random.Generator,
+) -> Outcome | None:
+    """None if the pilot is of no help."""
+    quiet = replace(context, settings=replace(context.settings, observe=None, polish=False))
+    found = _directly(pilot, start, options, quiet, True, rng)
+    if found is None or not found[0].is_maximum[0]:
+        return None
+    sketch, rivals = found
+    causes = sketch.causes[:, context.layout.homes]
+    # What runs off or is flat in a few rows may be well determined by all of them.
+    x = np.where(causes == Cause.NONE, sketch.point.x, start)
+    is_smooth = not np.isin(causes, (Cause.KINK, Cause.EDGE)).any()
+    verdict = _from_nearby(problems, x, start, context, rng if is_smooth else None)
+    if verdict is None or not verdict.is_maximum[0]:
+        return None
+    return settle(problems, verdict, start, context, rivals) if rivals else (verdict, [])
+
+
+def _from_nearby(
+    problems: Problems,
+    x: np.ndarray,
+    start: np.ndarray,
+    context: Context,
+    rng: np.random.Generator | None,
+) -> Verdict | None:
+    objective, size = problems.objective, x.shape[1]
+    point, iterations = None, 0
+    if rng and objective.cost > HEAVY:
+        rows = np.clip(2000 * size, objective.rows / 64, objective.rows / 14)
+        sample = objective.sample(
+            objective.whole_blocks(min(rows, _SAMPLE_BYTES / (8 * size + 16))), rng
+        )
+        assert sample is not None
+        share = sample.rows / objective.rows
+        point, iterations, certificate = steer(
+            problems, replace(problems, objective=sample), share, x, context.settings
+        )
+        if certificate and certificate.is_regular[0]:
+            verdict = blank_verdict(context.layout, point, certificate.covariance)
+            return verdict._replace(iterations=np.array([iterations]))
+    point = point or problems.at(x)
+    if point.value[0] == -np.inf:
+        return None
+    solution = newton(problems, point, context.settings)
+    solution.iterations[:] += iterations
+    return diagnose(problems, solution, start, context)
