@@ -19,17 +19,25 @@ def main() -> None:
     parser.add_argument("--starts", type=int, help="the default is mlejax's own")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", mle.FitWarning)
-    print("| Problem | Start | Correct digits | Iterations | Seconds | Problems |\n" + "|---" * 6 + "|")
+    print(
+        "| Problem | Start | Correct digits | Iterations | Seconds | Problems |\n"
+        + "|---" * 6
+        + "|"
+    )
     solved = []
     for problem in problems(arguments.folder):
         for number, start in enumerate(problem.starts, 1):
             began = time.perf_counter()
-            fit = problem.model.fit(problem.data, start={"b": start}, starts=arguments.starts or "auto")
+            fit = problem.model.fit(
+                problem.data, start={"b": start}, starts=arguments.starts or "auto"
+            )
             seconds = time.perf_counter() - began
             digits = -np.log10(np.abs(fit.params["b"] / problem.certified - 1).max() + 1e-16)
             solved.append(digits >= 4 and fit.converged)
             kinds = ", ".join(found.kind for found in fit.problems)
-            print(f"| {problem.name} | {number} | {digits:.1f} | {fit.iterations} | {seconds:.2f} | {kinds} |")
+            print(
+                f"| {problem.name} | {number} | {digits:.1f} | {fit.iterations} | {seconds:.2f} | {kinds} |"
+            )
     print(f"\n{sum(solved)} of {len(solved)} converged to 4 certified digits")
 
 

@@ -50,9 +50,10 @@ def fit_many(
     def prepare(data: Data) -> Run:
         declared = model(likelihood)
         keywords = arguments(data) | {name: mle.shared(data[name]) for name in shared}
+        table = keywords.pop("data", None)
 
         def run() -> Answer:
-            fits = declared.fit_many(**keywords)
+            fits = declared.fit_many(table, **keywords)
             count = len(fits.keys)
             estimates = flatten(fits.params, likelihood, count)
             return Answer(estimates, flatten(fits.se, likelihood, count), fits.status)

@@ -18,6 +18,7 @@ from mlejax.decorator import Model, model
 from mlejax.diagnose.messages import Problem
 from mlejax.errors import FitWarning, InputError
 from mlejax.report.fit import Fit
+from mlejax.report.fits import Fits
 from mlejax.report.results import lr_test
 
 jax.config.update("jax_enable_x64", True)
@@ -25,6 +26,7 @@ jax.config.update("jax_enable_x64", True)
 __all__ = [
     "Fit",
     "FitWarning",
+    "Fits",
     "InputError",
     "Model",
     "Problem",

@@ -7,7 +7,8 @@ from typing import Any
 
 from mlejax.errors import FitWarning, InputError
 from mlejax.report.fit import Fit
-from mlejax.workflow import single
+from mlejax.report.fits import Fits
+from mlejax.workflow import estimator, many, single
 from mlejax.workflow.specification import specify
 
 
@@ -60,6 +61,29 @@ class Model:
             message = "\n".join(problem.message for problem in fit.problems)
             warnings.warn(message, FitWarning, stacklevel=2)
         return fit
+
+    def fit_many(self, data: Any = None, /, by: Any = None, **keywords: Any) -> Fits:
+        """Fit each of many datasets, as one batch.
+
+        The datasets come as arrays with a leading dataset axis, as lists of arrays of unequal
+        length, or as one long table that `by` splits into groups. `shared` marks data that is
+        common to all. The options are those of `fit`, except that one start is the default;
+        a `start` or `fix` value with one more axis than its parameter has an entry for each
+        dataset. A dataset that cannot be fitted gets a `status` and disturbs no other.
+        """
+        fits = many.fit_many(self._spec, data, by, keywords)
+        if notice := fits.notice():
+            warnings.warn(notice, FitWarning, stacklevel=2)
+        return fits
+
+    def estimate(self, data: Any = None, /, **keywords: Any) -> dict[str, Any]:
+        """The estimates as a pure JAX function of the data, for use under `jit`, `vmap` and `grad`.
+
+        Derivatives in the data come from the implicit function theorem. The result is NaN
+        unless Newton's method reaches a regular maximum; `fit` says why. Of the options it
+        takes `start`, `fix`, the weights, `missing`, `max_iter` and `tol`.
+        """
+        return estimator.estimate(self._spec, data, keywords)
 
 
 def model(*misplaced: Any, **parameters: Any) -> Callable[[Callable[..., Any]], Model]:

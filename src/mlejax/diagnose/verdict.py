@@ -25,6 +25,7 @@ class Cause(IntEnum):
     EXHAUSTED = 8
     POLE = 9  # the value tends to infinity as a log does
     RUNAWAY = 10
+    BAD_DATA = 11
 
 
 KINDS = np.array(
@@ -36,6 +37,7 @@ KINDS = np.array(
         "diverging",
         *["not_converged"] * 2,
         *["unbounded"] * 2,
+        "bad_data",
     ]
 )
 

@@ -88,10 +88,6 @@ class BlockObjective(Objective):
         calls = zip(x, [None] * len(x) if basis is None else basis, strict=True)
         return np.array([self.feed.total(partial(self._call, kind, cure, *call)) for call in calls])
 
-    def whole_blocks(self, rows: float) -> int:
-        size = self.feed.block_rows
-        return size * round(rows / size) if rows > size else 2 ** round(np.log2(rows))
-
     def sample(self, count: int, rng: np.random.Generator) -> Self:
         part = copy(self)
         part.feed = self.feed.sample(count, rng)

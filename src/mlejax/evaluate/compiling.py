@@ -3,13 +3,14 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from mlejax.evaluate.rewrites import with_absorbing_zeros, with_fast_functions
-from mlejax.trace.program import flatten
+from mlejax.trace.program import Program, flatten
 
 T = TypeVar("T")
 _CAPACITY = 256
@@ -39,14 +40,21 @@ def signature(arguments: Any) -> Hashable:
     return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
-def edited(closed: Any, style: Style) -> tuple[Any, list[Any]]:
-    """A differentiated jaxpr as a program in `style`, and the arrays that it captured."""
-    program, captured = flatten(closed, keep_rules=False)
+def restyled(program: Program, style: Style) -> Program:
     if style.cure:
         program = with_absorbing_zeros(program)
-    if style.fast_on:
-        program = with_fast_functions(program, style.fast_on)
-    return program, captured
+    return with_fast_functions(program, style.fast_on) if style.fast_on else program
+
+
+@cache
+def _wide_vectors() -> dict[str, Any] | None:
+    """XLA uses half of a 512-bit register unless asked. Its options come and go, so try first."""
+    options = {"xla_cpu_prefer_vector_width": 512}
+    try:
+        jax.jit(lambda: 0).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
 
 
 def kernel(
@@ -61,16 +69,19 @@ def kernel(
     changed unseen there is none, and the derivatives are traced again to describe themselves.
     """
 
+    def compiled(program: Program, *constants: Any) -> Callable[..., Any]:
+        program = restyled(program, style)
+        return jax.jit(
+            lambda *given: combine(program(*jax.tree.leaves(given), *constants)),
+            compiler_options=_wide_vectors() if style.fast_on == "cpu" else None,
+        )
+
     def build() -> Callable[..., Any]:
-        closed = trace()
-
-        def compiled() -> Callable[..., Any]:
-            program, _ = edited(closed, style)
-            return jax.jit(lambda *arguments: combine(program(*jax.tree.leaves(arguments))))
-
-        program, captured = flatten(closed, keep_rules=False)
-        function = compiled() if key else remembered((program.key, style, combine), compiled)
-        return (lambda *arguments: function(*arguments, *captured)) if captured else function
+        program, captured = flatten(trace(), keep_rules=False)
+        if key:
+            return compiled(program, *captured)
+        function = remembered((program.key, style, combine), lambda: compiled(program))
+        return lambda *given: function(*given, *captured)
 
     return remembered((key, style, combine), build) if key else build()
 
@@ -78,3 +89,7 @@ def kernel(
 def packed(results: Sequence[Any]) -> jax.Array:
     """All results in one vector, which comes back from the device in one transfer."""
     return jnp.concatenate([jnp.ravel(result) for result in results])
+
+
+def packed_lanes(results: Sequence[Any]) -> jax.Array:
+    return jax.vmap(packed)(results)

@@ -53,15 +53,18 @@ def in_working_mode(make: Callable[[str], Any], modes: Sequence[str]) -> Any:
     )
 
 
-def traced_derivatives(summand: Summand, kind: str, width: int, arguments: Sequence[Any]) -> Any:
+def traced_derivatives(
+    summand: Summand, kind: str, width: int, arguments: Sequence[Any], lanes: Any = None
+) -> Any:
     """A jaxpr from ``(x, basis, *arrays)`` to the value, gradient and matrix of `kind`.
 
     `width` is the size of the summand's largest array, which limits the directions in flight.
+    `lanes` gives the arguments' batch axes, if there is a batch.
     """
 
     def trace(mode: str) -> Any:
         function = partial(derivatives, summand, kind, mode, width)
-        return jax.make_jaxpr(function)(*arguments)
+        return jax.make_jaxpr(jax.vmap(function, lanes) if lanes else function)(*arguments)
 
     return in_working_mode(trace, MODES[kind])
 

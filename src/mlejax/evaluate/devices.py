@@ -32,14 +32,18 @@ def free_bytes(device: Any) -> float:
     return stats.get("bytes_limit", np.inf) - stats.get("bytes_in_use", 0)
 
 
-def device_feed(columns: Sequence[Any], weights: np.ndarray | None, devices: Sequence[Any]) -> Feed:
-    """Data that is on the devices stays where it is; other data is sent there in pieces."""
-    local = [device for device in devices if device.process_index == jax.process_index()]
+def device_feed(
+    columns: Sequence[Any], weights: np.ndarray | None, devices: Sequence[Any], count: int
+) -> Feed:
+    """Data that is on the local `devices` stays where it is; other data is sent there in pieces."""
     largest = max(columns, key=np.size)
-    if isinstance(largest, jax.Array) and largest.sharding.device_set <= set(devices):
-        if pieces := _row_shards(largest, [*columns, weights]):
-            return ResidentFeed(pieces)
-    return UploadFeed([np.asarray(column) for column in columns], weights, local)
+    is_there = isinstance(largest, jax.Array) and largest.sharding.addressable_devices <= set(
+        devices
+    )
+    if is_there and (pieces := _row_shards(largest, [*columns, weights])):
+        return ResidentFeed(pieces)
+    block_rows = _block_rows(-(-count // len(devices)), columns)
+    return UploadFeed([np.asarray(column) for column in columns], weights, devices, block_rows)
 
 
 def _block_rows(count: int, columns: Sequence[Any]) -> int:
@@ -136,11 +140,12 @@ class UploadFeed(Feed):
         columns: Sequence[np.ndarray],
         weights: np.ndarray | None,
         devices: Sequence[Any],
+        block_rows: int,
         is_urgent: bool = False,
     ) -> None:
         self.columns, self.weights, self.devices = columns, weights, devices
         self.count, self.platform = len(columns[0]), devices[0].platform
-        self.block_rows = _block_rows(-(-self.count // len(devices)), columns)
+        self.block_rows = block_rows
         self._places = list(zip(range(0, self.count, self.block_rows), cycle(devices)))
         block_bytes = self.block_rows * (8 + sum(column.nbytes / len(column) for column in columns))
         room = _RESIDENT_SHARE * min(map(free_bytes, devices)) / block_bytes - 2 * _UPLOADS
@@ -169,4 +174,5 @@ class UploadFeed(Feed):
 
     def sample(self, count: int, rng: np.random.Generator) -> Feed:
         part = HostFeed(self.columns, self.weights, 1).sample(count, rng)
-        return UploadFeed(part.columns, part.weights, self.devices, is_urgent=True)
+        block_rows = min(self.block_rows, _block_rows(count, part.columns))
+        return UploadFeed(part.columns, part.weights, self.devices, block_rows, is_urgent=True)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mlejax.evaluate.compiling import Style, kernel, packed, signature
+from mlejax.evaluate.compiling import Style, kernel, packed, packed_lanes, signature
 from mlejax.evaluate.derivatives import Summand, traced_derivatives
 from mlejax.trace.program import Program, bodies, flatten
 
@@ -37,12 +37,18 @@ class Kernels:
     """Compiles each kind of derivative when it is first called for."""
 
     def __init__(
-        self, summand: Summand, key: Hashable | None, width: int, cost: float, platform: str
+        self,
+        summand: Summand,
+        key: Hashable | None,
+        width: int,
+        cost: float,
+        platform: str,
+        lanes: Any = None,
     ) -> None:
         self.summand, self.key, self.width, self.cost = summand, key, width, cost
         self.fast_on = platform if cost > HEAVY else None
         self._made: dict[Hashable, Callable[..., Any]] = {}
-        self._has_hessian = False
+        self.lanes, self._has_hessian = lanes, False
 
     def __call__(
         self, kind: str, cure: bool, x: np.ndarray, basis: np.ndarray | None, *arrays: Any
@@ -52,12 +58,17 @@ class Kernels:
         if kind == "gradient" and self._has_hessian and self.cost <= HEAVY:
             kind = "hessian"  # cheaper than compiling again
         if basis is None:
-            basis = np.eye(len(x) if kind == "hessian" else 0)
+            basis = np.eye(x.shape[-1] if kind == "hessian" else 0)
+            basis = np.broadcast_to(basis, (*x.shape[:-1], *basis.shape))
         name = (kind, cure, signature((x, basis, arrays)))
         if name not in self._made:
             arguments = (x, basis, *arrays)
-            trace = partial(traced_derivatives, self.summand, kind, self.width, arguments)
+            trace = partial(
+                traced_derivatives, self.summand, kind, self.width, arguments, self.lanes
+            )
             key = self.key and (self.key, name)
-            self._made[name] = kernel(key, trace, Style(cure, self.fast_on), packed)
+            self._made[name] = kernel(
+                key, trace, Style(cure, self.fast_on), packed_lanes if self.lanes else packed
+            )
             self._has_hessian |= kind == "hessian"
         return self._made[name](x, basis, *arrays)

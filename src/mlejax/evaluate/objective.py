@@ -23,21 +23,17 @@ class Objective(ABC):
     rows: int  # in the largest dataset, or 1 if there are none
     method = "newton"  # the name, in the iteration log, of steps taken on its Hessian
     can_refine = True  # whether `evaluate` gains digits from a basis
-    _needs_cure = False
+    needs_cure = False  # set once NaN derivatives have been cured by absorbing zeros
 
     @abstractmethod
     def sums(
         self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool
     ) -> np.ndarray:
-        """For each point: the value, the gradient and the flattened matrix of `kind`."""
+        """For each point: the value, the gradient and the flattened matrix of `kind`, and maybe more."""
 
     @abstractmethod
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
         """Each row's unweighted log-likelihood at one point, some rows at a time."""
-
-    def whole_blocks(self, rows: float) -> int:
-        """The nearest number of rows for a `sample` that needs no kernel of its own."""
-        return int(rows)
 
     def sample(self, count: int, rng: np.random.Generator) -> "Objective | None":
         """The objective of about `count` random rows, if rows are independent."""
@@ -59,14 +55,15 @@ class Objective(ABC):
         taken along T's columns, which keeps the digits that forming T'HT afterwards loses.
         """
         count, size = x.shape
-        sums = self.sums(kind, x, datasets, basis, self._needs_cure)
-        spoiled = np.flatnonzero(np.isfinite(sums[:, 0]) & np.isnan(sums).any(1))
-        if spoiled.size and not self._needs_cure:
-            along = None if basis is None else basis[spoiled]
-            sums[spoiled] = self.sums(kind, x[spoiled], datasets[spoiled], along, True)
-            self._needs_cure = spoiled.size == count and bool(np.isfinite(sums).all())
         side = 0 if kind in ("gradient", "slope") else size
-        matrix = sums[:, 1 + size : 1 + size + side * side].reshape(count, side, side)
+        width = 1 + size + side * side
+        sums = self.sums(kind, x, datasets, basis, self.needs_cure)[:, :width]
+        spoiled = np.flatnonzero(np.isfinite(sums[:, 0]) & np.isnan(sums).any(1))
+        if spoiled.size and not self.needs_cure:
+            along = None if basis is None else basis[spoiled]
+            sums[spoiled] = self.sums(kind, x[spoiled], datasets[spoiled], along, True)[:, :width]
+            self.needs_cure = spoiled.size == count and bool(np.isfinite(sums).all())
+        matrix = sums[:, 1 + size :].reshape(count, side, side)
         matrix = (matrix + matrix.swapaxes(1, 2)) * (-0.5 if kind == "hessian" else 0.5)
         return Point(x, sums[:, 0], sums[:, 1 : 1 + size], matrix)
 

@@ -22,8 +22,8 @@ from mlejax.evaluate.kernels import HEAVY, operations
 from mlejax.evaluate.row_derivatives import (
     MOST_SCALARS,
     pairs,
+    prepared_row,
     scalar_derivatives,
-    with_selects,
 )
 from mlejax.evaluate.unrolling import LARGEST_UNROLLED, TooLarge
 from mlejax.evaluate.whole import widen
@@ -134,7 +134,7 @@ def _symmetric(entries: np.ndarray, edges: Sequence[int]) -> np.ndarray:
 
 def _row_derivatives(channels: Channels, order: str) -> Program:
     count, types = len(channels.sources), channels.row.types
-    row = with_selects(channels.row, channels.row.inputs[:count])
+    row = prepared_row(channels.row, channels.row.inputs[:count], ())
     shapes = [types[source.slot].shape for source in channels.sources]
 
     def term(vector: jax.Array, *others: Any) -> jax.Array:

@@ -1,7 +1,7 @@
 """One row's value, gradient and Hessian in a few numbers, as an unrolled program."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -51,7 +51,48 @@ def scalar_derivatives(
     return program
 
 
-def with_selects(program: Program, moving: Sequence[int]) -> Program:
+def prepared_row(row: Program, moving: Collection[int], by_row: Container[int]) -> Program:
+    """`row` in a form whose unrolled derivatives are cheap."""
+    reached = row.downstream(moving)
+
+    def factors(slot: int) -> tuple[tuple[int, ...], int]:
+        """Split data over or times a parameter, whose logs are needed once and once a step."""
+        op = row.producers.get(slot)
+        if (
+            op
+            and op.name in ("mul", "div")
+            and all((s in reached) != (s in by_row) for s in op.inputs)
+        ):
+            return op.inputs, 1 if op.name == "mul" else -1
+        return (slot,), 0
+
+    def edited(op: Op) -> Op:
+        is_power = (
+            op.name == "pow"
+            and op.inputs[1] in reached
+            and row.types[op.inputs[1]].dtype.kind == "f"
+        )
+        if op.name != "log" and not is_power:
+            return op
+        parts, sign = factors(op.inputs[0])
+        apply = _power if is_power else _log
+        return op._replace(apply=apply, params={"sign": sign}, inputs=(*op.inputs[1:], *parts))
+
+    return with_selects(replace(row, ops=tuple(map(edited, row.ops))), moving)
+
+
+def _log(*factors: Any, sign: int) -> jax.Array:
+    if not sign:
+        return jnp.log(factors[0])
+    (a, b), (log_a, log_b) = factors, (jnp.log(jnp.abs(factor)) for factor in factors)
+    return log_a + sign * log_b + jnp.where(jnp.sign(a) * jnp.sign(b) < 0, jnp.nan, 0.0)
+
+
+def _power(exponent: Any, *factors: Any, sign: int) -> jax.Array:
+    return jnp.exp(exponent * _log(*factors, sign=sign))
+
+
+def with_selects(program: Program, moving: Collection[int]) -> Program:
     """Look up in small tables of parameters by comparing, so that no derivative scatters."""
     reached = program.downstream(moving)
 

@@ -51,8 +51,8 @@ def replacements(platform: str) -> dict[str, Callable[..., Array]]:
     gamma_family = {"lgamma": lgamma, "digamma": digamma, "trigamma": trigamma}
     if platform != "cpu":
         return gamma_family
-    if not _OLD_JAX:  # Its logs are fast, and its lgamma and digamma more accurate than these.
-        return {"trigamma": trigamma, "pow": power}
+    if not _OLD_JAX:  # Its logs are fast.
+        return {**gamma_family, "pow": power}
     logs = {"log": lambda x, accuracy=None: log(x), "log1p": lambda x, accuracy=None: log1p(x)}
     return {**gamma_family, **logs, "pow": power, "erf": erf, "erfc": erfc}
 

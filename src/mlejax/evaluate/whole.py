@@ -42,7 +42,9 @@ class WholeObjective(Objective):
         self.cost = self.kernels.cost
         self.rows = max(1, sum(shape[0] for shape in likelihood.terms.shapes))
         arrays = (*likelihood.arrays, *([] if weights is None else [weights]))
-        self.arrays = jax.device_put(arrays, device)
+        # An array that is spread over devices stays so, and the compiler divides the work.
+        spread = [isinstance(a, jax.Array) and len(a.sharding.device_set) > 1 for a in arrays]
+        self.arrays = arrays if any(spread) else jax.device_put(arrays, device)
 
     def sums(
         self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool

@@ -1,7 +1,9 @@
 """A batch of verdicts on the scale that the function sees."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -9,7 +11,47 @@ from scipy.special import ndtri
 from mlejax.declare.layout import Layout
 from mlejax.diagnose.verdict import Cause, Verdict
 from mlejax.errors import InputError
+from mlejax.solve.problem import take
 from mlejax.solve.quadratic import diagonal, transposed
+
+# The verdicts, and the covariance of the working coordinates of the kind that was asked for.
+Details = Callable[[], tuple[Verdict, np.ndarray | None]]
+
+
+class Brief(NamedTuple):
+    """What a table of results needs. For a million datasets it is far smaller than the matrices."""
+
+    values: np.ndarray
+    errors: np.ndarray
+    causes: np.ndarray
+    iterations: np.ndarray
+    redundant: np.ndarray
+
+    def blanked(self, fixed: np.ndarray) -> "Brief":
+        """With the errors, in place, NaN where they are not valid and 0 where values are fixed."""
+        i = np.unique(np.flatnonzero(self.causes) // self.causes.shape[1])
+        causes = self.causes[i]
+        is_valid = (causes == Cause.NONE) & (causes.max(1, keepdims=True) < Cause.STALLED)
+        self.errors[i] = np.where(is_valid, self.errors[i], np.nan)
+        self.errors[:, fixed] = 0.0
+        return self
+
+
+def brief_of(
+    layout: Layout, verdict: Verdict, covariance: np.ndarray | None, fixed: np.ndarray
+) -> Brief:
+    values = layout.natural(verdict.point.x)
+    errors = np.full(values.shape, np.nan)
+    if covariance is not None:
+        with np.errstate(invalid="ignore"):
+            errors = np.sqrt(diagonal(layout.natural_covariance(verdict.point.x, covariance)))
+    if not layout.is_plain:
+        # A bound can pin other elements too, as 1 in a simplex pins the rest at 0.
+        can_move = layout.jacobian(np.full(layout.box.shape[1], 0.3)).any(1)
+        errors[(errors == 0) & can_move & verdict.causes.any(1, keepdims=True)] = np.nan
+    return Brief(values, errors, verdict.causes, verdict.iterations, verdict.redundant).blanked(
+        fixed
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,69 +59,74 @@ class Estimates:
     """Every array has one entry for each dataset on its first axis."""
 
     layout: Layout
-    verdict: Verdict
-    covariance: np.ndarray | None  # of the working coordinates, of the kind asked for
+    brief: Brief
+    details: Details
     fixed: np.ndarray  # (natural values,)
     free_count: int
     loglik: np.ndarray
     nobs: np.ndarray
 
-    @cached_property
-    def values(self) -> np.ndarray:
-        return self.layout.natural(self.verdict.point.x)
+    def one(self, i: int) -> "Estimates":
+        def details() -> tuple[Verdict, np.ndarray | None]:
+            verdict, covariance = self.details()
+            return take(verdict, [i]), None if covariance is None else covariance[[i]]
+
+        return Estimates(
+            self.layout,
+            take(self.brief, [i]),
+            details,
+            self.fixed,
+            self.free_count,
+            self.loglik[[i]],
+            self.nobs[[i]],
+        )
 
     @cached_property
-    def _natural_covariance(self) -> np.ndarray | None:
-        if self.covariance is None:
-            return None
-        return self.layout.natural_covariance(self.verdict.point.x, self.covariance)
+    def worst(self) -> np.ndarray:
+        """Each dataset's gravest `Cause`."""
+        worst = np.zeros(len(self.loglik), np.int8)
+        faults = np.flatnonzero(self.brief.causes)
+        np.maximum.at(
+            worst, faults // self.brief.causes.shape[1], self.brief.causes.ravel()[faults]
+        )
+        return worst
 
-    @cached_property
-    def has_error(self) -> np.ndarray:
-        valid = (self.verdict.causes == Cause.NONE) & self.verdict.is_maximum[:, None]
-        if not self.layout.is_plain and self._natural_covariance is not None:
-            # A bound can pin other elements too, as 1 in a simplex pins the rest at 0.
-            generic = self.layout.jacobian(np.full(self.layout.box.shape[1], 0.3))
-            valid &= (diagonal(self._natural_covariance) > 0) | ~generic.any(1)
-        return valid | self.fixed
+    @property
+    def is_maximum(self) -> np.ndarray:
+        return self.worst < Cause.STALLED
 
     @cached_property
     def cov(self) -> np.ndarray | None:
-        if self._natural_covariance is None:
+        verdict, covariance = self.details()
+        if covariance is None:
             return None
-        valid = self.has_error[:, None] & self.has_error[:, :, None]
-        cov = np.where(valid, self._natural_covariance, np.nan)
+        is_blank = np.isnan(self.brief.errors)
+        with np.errstate(all="ignore"):
+            cov = self.layout.natural_covariance(verdict.point.x, covariance)
+        cov = np.where(is_blank[:, None] | is_blank[:, :, None], np.nan, cov)
         return np.where(self.fixed | self.fixed[:, None], 0.0, cov)
-
-    @cached_property
-    def errors(self) -> np.ndarray:
-        if self._natural_covariance is None:
-            return np.where(self.fixed, 0.0, np.full(self.values.shape, np.nan))
-        variances = np.where(self.has_error, diagonal(self._natural_covariance), np.nan)
-        return np.sqrt(np.where(self.fixed, 0.0, variances))
 
     @cached_property
     def _to_working(self) -> np.ndarray:
         """Derivatives of the coordinates in the natural values, within their constraints."""
-        return np.linalg.pinv(np.nan_to_num(self.layout.jacobian(self.verdict.point.x)))
+        with np.errstate(all="ignore"):
+            return np.linalg.pinv(np.nan_to_num(self.layout.jacobian(self.details()[0].point.x)))
 
     @cached_property
     def gradient(self) -> np.ndarray:
-        gradient = self.verdict.point.gradient
+        gradient = self.details()[0].point.gradient
         return gradient if self.layout.is_plain else (gradient[:, None] @ self._to_working)[:, 0]
 
     @cached_property
     def information(self) -> np.ndarray | None:
-        information = self.verdict.point.information
-        if self.covariance is None:
-            return None
-        if self.layout.is_plain:
-            return information
-        return transposed(self._to_working) @ information @ self._to_working
+        verdict, covariance = self.details()
+        if covariance is None or self.layout.is_plain:
+            return None if covariance is None else verdict.point.information
+        return transposed(self._to_working) @ verdict.point.information @ self._to_working
 
     @property
     def nparams(self) -> np.ndarray:
-        return self.free_count - self.verdict.redundant
+        return self.free_count - self.brief.redundant
 
     @property
     def aic(self) -> np.ndarray:
@@ -96,7 +143,7 @@ class Estimates:
 
     def wald_limits(self, level: float) -> np.ndarray:
         """Lower and upper limits on a last axis, cut off at the declared range."""
-        limits = wald_limits(self.values, self.errors, level)
+        limits = wald_limits(self.brief.values, self.brief.errors, level)
         return np.clip(limits, *self.layout.limits[..., None])
 
 

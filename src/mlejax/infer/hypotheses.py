@@ -50,7 +50,7 @@ def likelihood_ratio(
     df = full.nparams - restricted.nparams
     faults = {
         "One of the fits did not reach a maximum: see its `problems`.": ~(
-            restricted.verdict.is_maximum & full.verdict.is_maximum
+            restricted.is_maximum & full.is_maximum
         ),
         "The second fit must have more free parameters than the first: "
         "call lr_test(restricted, full).": df <= 0,

@@ -61,7 +61,7 @@ class Fit(Results):
         return Summary(notices, f"Maximum likelihood fit of {self.title}", facts, header, rows)
 
     def _row(self, i: int, figures: np.ndarray) -> list[str]:
-        cause, is_fixed = self._estimates.verdict.causes[0, i], self._estimates.fixed[i]
+        cause, is_fixed = self._estimates.brief.causes[0, i], self._estimates.fixed[i]
         if is_fixed or cause or figures[1] == 0:
             reason = KINDS[cause].replace("_", " ") if cause else "fixed"
             return [self.names[i], number(figures[0]), f"({reason})", "", "", "", ""]

@@ -51,12 +51,12 @@ class Results:
     @property
     def params(self) -> dict[str, Any]:
         """The estimates, by parameter name and shaped like the declarations."""
-        return self._estimates.layout.nested(self._own(self._estimates.values))
+        return self._estimates.layout.nested(self._own(self._estimates.brief.values))
 
     @property
     def se(self) -> dict[str, Any]:
         """Standard errors, shaped like `params`: 0 where fixed, NaN where `problems` says why."""
-        return self._estimates.layout.nested(self._own(self._estimates.errors))
+        return self._estimates.layout.nested(self._own(self._estimates.brief.errors))
 
     @property
     def cov(self) -> Any:
@@ -92,12 +92,12 @@ class Results:
     @property
     def iterations(self) -> Any:
         """The number of steps that the solver took."""
-        return self._count(self._estimates.verdict.iterations)
+        return self._count(self._estimates.brief.iterations.astype(int))
 
     @property
     def converged(self) -> Any:
         """True only at a checked, regular maximum, where the errors mean what they say."""
-        return self._count(self._estimates.verdict.worst == 0)
+        return self._count(self._estimates.worst == 0)
 
     def _count(self, batch: np.ndarray) -> Any:
         return batch.item() if self._is_single else self._own(batch)
@@ -139,9 +139,9 @@ class Results:
 
     def _columns(self, level: float) -> dict[str, np.ndarray]:
         """The coefficient table. Each column is (datasets, natural values)."""
-        estimates = self._estimates
+        estimates = self._estimates.brief
         z = estimates.values / np.where(estimates.errors > 0, estimates.errors, np.nan)
-        lower, upper = np.moveaxis(estimates.wald_limits(level), -1, 0)
+        lower, upper = np.moveaxis(self._estimates.wald_limits(level), -1, 0)
         return {
             "estimate": estimates.values,
             "se": estimates.errors,

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 LONGEST_CURVED_STEP = 4.0
+DAMPING = 0.01  # of the gain in sight, added to the curvature of each curved coordinate
+SHORT_STEP = 0.05  # of the way to a bound: after a Newton step this short, charts are straight
 _SHORT_OF_BOUND = 0.99
 
 

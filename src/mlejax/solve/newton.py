@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.evaluate.objective import Point
-from mlejax.solve.charts import Chart, chart, moved
+from mlejax.solve.charts import DAMPING, SHORT_STEP, Chart, chart, moved
 from mlejax.solve.problem import EPSILON, Ending, Problems, Settings, Solution, put, take
 from mlejax.solve.quadratic import Quadratic, diagonal, quadratic
 from mlejax.solve.steps import faint_gain, resolution, try_step
@@ -125,7 +125,7 @@ def _modelled(problems: Problems, state: _State) -> tuple[_State, np.ndarray, Ch
     free = ~problems.held & ~pressed(problems, point)
     # While others have far more to gain, keep a coordinate from racing to 0 or infinity for a
     # pittance: it may have to come back, and out there the function is often mostly rounding.
-    damping = 0.01 * path.is_curved * (free * (slope / present) ** 2).sum(1, keepdims=True)
+    damping = DAMPING * path.is_curved * (free * (slope / present) ** 2).sum(1, keepdims=True)
     model = quadratic(problems, point, free, usable, path, damping)
     if (on_bound := free & (np.minimum(below, above) == 0)).any():
         outward = np.where(below == 0, -1.0, 1.0) * on_bound
@@ -160,7 +160,7 @@ def _advance(
             a, step = i[took], trial.step[took]
             state.streak[a] = (state.streak[a] + 1) * trial.falls_short[took]
             relative = np.abs(trial.point.x - here.x) / np.minimum(along.below, along.above)
-            state.is_close[a] = (trial.is_newton & ~(relative > 0.05).any(1))[took]
+            state.is_close[a] = (trial.is_newton & ~(relative > SHORT_STEP).any(1))[took]
             put(state.point, a, take(trial.point, took))
             _extrapolate(problems, state, a, take(here, took), take(along, took), step)
             _snap(problems, state, a, along.bend[took] * step < -0.3, iteration)

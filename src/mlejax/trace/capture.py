@@ -65,8 +65,7 @@ def capture(
         )
     paths, structure = jax.tree_util.tree_flatten_with_path(dict(data))
     leaves = [leaf for _, leaf in paths]
-    # Integers stay concrete, so that they can serve as sizes.
-    traced = [i for i, leaf in enumerate(leaves) if not isinstance(leaf, np.generic | str)]
+    traced = [i for i, leaf in enumerate(leaves) if _is_array(leaf)]
     labels = tuple(paths[i][0][0].key + jax.tree_util.keystr(paths[i][0][1:]) for i in traced)
     is_shared = tuple(paths[i][0][0].key in shared for i in traced)
     arrays = [leaves[i] for i in traced]
@@ -87,6 +86,16 @@ def capture(
         raise InputError(_explanation(error, shapes, is_shared, layout)) from error
     program, captured = flatten(closed)
     return Capture(program, (*arrays, *map(_plain, captured)), labels, is_shared)
+
+
+def data_leaves(data: Mapping[str, Any]) -> list[Any]:
+    """The arrays in `data`, in the order in which a program takes them."""
+    return list(filter(_is_array, jax.tree.leaves(dict(data))))
+
+
+def _is_array(leaf: Any) -> bool:
+    """Bare integers stay concrete, so that they can serve as sizes."""
+    return not isinstance(leaf, np.generic | str)
 
 
 def _trace(function: Callable[..., Any], flat: Callable[..., Any], abstract: list[Any]) -> Any:

@@ -68,7 +68,7 @@ class Channels:
 
 def find_channels(form: RowForm) -> Channels:
     row = form.row
-    links = form.prelude.downstream(form.prelude.inputs[:1]).intersection(row.inputs[: form.links])
+    links = form.moving_links
     moving = row.downstream(links)
     found = (_source(form, op, links, moving) for op in row.ops)
     sources = [source for source in found if source]

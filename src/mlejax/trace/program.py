@@ -172,7 +172,7 @@ class Builder:
             # JAX caches its own functions' bodies, so only the call site is this user's.
             traceback = caller or eqn.source_info.traceback
             results: Sequence[int]
-            if name in inlined:
+            if name in inlined and not _is_substituted(eqn):
                 body = eqn.params[inlined[name]]
                 results = self.inline(body, operands, inlined, is_library(body) and traceback)
             elif name == "convert_element_type" and (
@@ -237,6 +237,11 @@ def is_library(jaxpr: Any) -> bool:
     """Whether `jaxpr` was traced from a function of JAX or mlejax, which has no user state."""
     source = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
     return source.partition(" at ")[2].startswith(LIBRARY_FOLDERS)
+
+
+def _is_substituted(eqn: Any) -> bool:
+    """Whether `eqn` calls a function of JAX's that `substitutes` needs to find in one piece."""
+    return eqn.params.get("name") == "_betaln" and is_library(eqn.params["jaxpr"])
 
 
 def _bind(primitive: Any, /, *operands: Any, **params: Any) -> Any:

@@ -36,6 +36,12 @@ class RowForm:
     tables: tuple[int, ...]  # positions of the arrays without rows
     columns: tuple[tuple[int, int], ...]  # position and row axis of each array with rows
 
+    @property
+    def moving_links(self) -> set[int]:
+        """The slots of the links that depend on the parameters."""
+        moving = self.prelude.downstream(self.prelude.inputs[:1])
+        return moving.intersection(self.row.inputs[: self.links])
+
     def row_terms(self, links: Sequence[Any], values: Sequence[Any]) -> jax.Array:
         """The terms of one row, whose `values` come without their row axis."""
         shapes = [self.row.types[slot].shape for slot in self.row.inputs[self.links :]]
@@ -89,7 +95,14 @@ def _single_row(
             whole.update(dict.fromkeys(op.inputs, op))
             continue
         if op.name == "custom_jvp_call":
-            new, sources = _custom_rule(op, [axes.get(slot) for slot in op.outputs], orders)
+            # What only the derivative rule reads, or nothing does, follows arrays of its shape.
+            like = {program.types[slot].shape: axes[slot] for slot in op.outputs if slot in axes}
+            guesses = [like.get(program.types[slot].shape) for slot in (*op.inputs, *op.outputs)]
+            results = [
+                axes.get(slot, guess)
+                for slot, guess in zip(op.outputs, guesses[len(op.inputs) :], strict=True)
+            ]
+            new, sources = _custom_rule(op, results, guesses, orders)
         else:
             new, sources = _passage(program, op, wanted)
             axes.update(dict.fromkeys(op.outputs, wanted.pop()))
@@ -155,13 +168,20 @@ def _inner_row(
     return single, [axes.get(slot) for slot in program.inputs]
 
 
-def _custom_rule(op: Op, output_axes: list[int | None], orders: int) -> tuple[Op, list[int | None]]:
+def _custom_rule(
+    op: Op, output_axes: list[int | None], guesses: list[int | None], orders: int
+) -> tuple[Op, list[int | None]]:
     """A function with its own derivative rule, for one row. The rule needs a proof too."""
     original = op.params["call_jaxpr"]
     body, captured = flatten(original)
     if captured:
         raise _obstacle(op, "captures an array")
     single, sources = _inner_row(body, output_axes, orders)
+    read = body.upstream(body.outputs)
+    sources = [
+        axis if slot in read else guess
+        for slot, axis, guess in zip(body.inputs, sources, guesses, strict=False)
+    ]
     types = [body.types[slot] for slot in body.inputs]
 
     def derivative(moving: list[int]) -> Callable[..., list[Any]]:

@@ -6,11 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.stats.elementary import log_beta
 from mlejax.stats.gaussian import log_ndtr
 from mlejax.stats.loops import ELEMENTWISE
 from mlejax.trace.program import Op, Program, is_library
 
-_BY_NAME = {"log_ndtr": log_ndtr, **ELEMENTWISE}
+_BY_NAME = {"betaln": log_beta, "log_ndtr": log_ndtr, **ELEMENTWISE}
 
 
 def with_substitutes(program: Program) -> Program:
@@ -22,6 +23,8 @@ def with_substitutes(program: Program) -> Program:
             name = body.jaxpr.debug_info.func_src_info.partition(" ")[0]
             if name in _BY_NAME:
                 return op._replace(name="elementwise", apply=_call, params={"function": name})
+        if op.name == "jit":  # from JAX 0.12, betaln has 600 operations and no derivative rule
+            return op._replace(name="elementwise", apply=_call, params={"function": "betaln"})
         for data, log in (op.inputs, op.inputs[::-1]) if op.name == "mul" else ():
             is_data = data not in moving and data not in program.literals
             if is_data and log in logs and program.types[op.outputs[0]].shape:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,10 +15,14 @@ from mlejax.evaluate.whole import WholeObjective
 from mlejax.trace.indices import Index, index_range, indices
 from mlejax.trace.likelihood import Likelihood
 from mlejax.workflow.options import Options
+from mlejax.workflow.results import original_rows
 
 MOST_DENSE_PARAMETERS = 10_000
 _DENSE_COPIES = 14  # of the Hessian that solving and certifying hold at once
 _TEST_ROWS = 512
+NOWHERE_FINITE = (
+    "The log-likelihood is not finite at the start, or at any other point that was tried."
+)
 
 
 def refuse_dense_hessian(size: int) -> None:
@@ -78,21 +83,15 @@ def require_independent_rows(
         "what mixes them (lags, means) beforehand and pass it as data."
     )
     shapes = likelihood.terms.shapes
-    if len(shapes) != 1:
+    if len(shapes) != 1 or shapes[0][0] != row_count(dataset):
         raise refusal
-    count, rng = shapes[0][0], np.random.default_rng(0)
+    count, rng = row_count(dataset), np.random.default_rng(0)
     first = np.arange(min(count, _TEST_ROWS))
     second = rng.permutation(first)[: (2 * len(first) + 2) // 3]
     x = x + 0.01 * rng.random(len(x)) * (x == 0)  # a zero coefficient would hide a lag
 
     def terms(rows: np.ndarray) -> np.ndarray:
-        arguments = {
-            name: tree
-            if name in dataset.shared
-            else jax.tree.map(lambda a: a[rows] if a.shape[:1] == (count,) else a, tree)
-            for name, tree in dataset.arguments.items()
-        }
-        part = retrace(replace(dataset, arguments=arguments))
+        part = retrace(_some_rows(dataset, rows))
         return next(WholeObjective(part, None, jax.local_devices()[0]).term_blocks(x))
 
     try:
@@ -101,6 +100,43 @@ def require_independent_rows(
         raise refusal from None
     if before.shape != after.shape or not np.allclose(before, after, rtol=1e-9, atol=1e-12):
         raise refusal
+
+
+def row_count(dataset: Dataset) -> int:
+    own = {name: tree for name, tree in dataset.arguments.items() if name not in dataset.shared}
+    return max((leaf.shape[0] for leaf in jax.tree.leaves(own) if leaf.shape), default=0)
+
+
+def _some_rows(dataset: Dataset, rows: np.ndarray) -> Dataset:
+    count = row_count(dataset)
+
+    def some(leaf: Any) -> Any:
+        return leaf[rows] if leaf.shape[:1] == (count,) else leaf
+
+    own = {
+        k: jax.tree.map(some, v) for k, v in dataset.arguments.items() if k not in dataset.shared
+    }
+    return replace(dataset, arguments=dataset.arguments | own)
+
+
+def why_not_splittable(
+    likelihood: Likelihood, dataset: Dataset, retrace: Callable[[Dataset], Likelihood]
+) -> str:
+    """Why the row form of one part of the data might not hold for the rest; empty if it does."""
+    if (form := likelihood.rows) is None:
+        return likelihood.obstacle
+    if any(i >= len(likelihood.labels) for i, _ in form.columns):
+        return "the function captures an array that has rows"
+    try:
+        other = retrace(_some_rows(dataset, np.zeros(3 if form.count != 3 else 5, int))).rows
+    except InputError:
+        other = None
+    if other is None or (other.prelude.key[1:], other.row.key) != (
+        form.prelude.key[1:],
+        form.row.key,
+    ):
+        return "the function depends on the number of rows"
+    return ""
 
 
 def doubtful_indices(likelihood: Likelihood) -> list[tuple[Index, tuple[float, float] | None]]:
@@ -116,14 +152,14 @@ def doubtful_indices(likelihood: Likelihood) -> list[tuple[Index, tuple[float, f
 def refuse_bad_indices(
     likelihood: Likelihood,
     objective: Objective,
-    build: Callable[[Likelihood], Objective],
+    make_strict: Callable[[], Objective],
     x: np.ndarray,
-    numbers: Callable[[np.ndarray], np.ndarray],
+    kept: np.ndarray | None,
 ) -> None:
     """An index out of range is refused unless `where` discards what it looks up."""
     if not (doubtful := doubtful_indices(likelihood)):
         return
-    strict, first = build(likelihood.strict()), np.zeros(1, int)
+    strict, first = make_strict(), np.zeros(1, int)
     terms = objective.term_blocks(x), strict.term_blocks(x)
     rows = rows_where(lambda a, b: ~np.isclose(a, b, rtol=1e-9, equal_nan=True), *terms)
     if not rows.size:
@@ -132,7 +168,7 @@ def refuse_bad_indices(
         values = [o.evaluate(x[None], first, "gradient").value[0] for o in (objective, strict)]
         if np.isclose(*values, rtol=1e-9, equal_nan=True):
             return
-    raise InputError(index_message(likelihood, doubtful, numbers(rows)))
+    raise InputError(index_message(likelihood, doubtful, original_rows(rows, kept)))
 
 
 def index_message(likelihood: Likelihood, doubtful: list, rows: np.ndarray) -> str:
@@ -148,9 +184,7 @@ def index_message(likelihood: Likelihood, doubtful: list, rows: np.ndarray) -> s
     )
 
 
-def start_refusal(
-    objective: Objective, x: np.ndarray, numbers: Callable[[np.ndarray], np.ndarray]
-) -> InputError:
+def start_refusal(objective: Objective, x: np.ndarray, kept: np.ndarray | None) -> InputError:
     """Why no point was found at which the log-likelihood and its derivatives are finite."""
     bad = rows_where(lambda terms: ~np.isfinite(terms), objective.term_blocks(x))
     if np.isfinite(objective.evaluate(x[None], np.zeros(1, int), "gradient").value[0]):
@@ -163,9 +197,9 @@ def start_refusal(
     if bad.size:
         where = (
             f" {bad.size:,} of {objective.rows:,} observations give -inf or NaN "
-            f"({row_listing(numbers(bad))}). They may lie outside the model's support."
+            f"({row_listing(original_rows(bad, kept))}). They may lie outside the model's support."
         )
     return InputError(
-        f"The log-likelihood is not finite at the start, or at any other point that was tried.{where} "
+        f"{NOWHERE_FINITE}{where} "
         "Check the data and the declared bounds, or pass a different `start`."
     )

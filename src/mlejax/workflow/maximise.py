@@ -40,7 +40,7 @@ def _maximise(
     if objective.cost > HEAVY:
         context = replace(context, settings=replace(context.settings, polish=False))
     if is_dense and options.solver == "auto" and not context.is_capped:
-        rows = objective.whole_blocks(max(_PILOT_ROWS, 20 * start.shape[1]))
+        rows = _round_size(max(_PILOT_ROWS, 20 * start.shape[1]))
         if objective.rows >= 3 * rows and (sample := objective.sample(rows, rng)):
             pilot = replace(problems, objective=sample)
             if outcome := _piloted(problems, pilot, start, options, context, rng):
@@ -110,9 +110,7 @@ def _from_nearby(
     point, iterations = None, 0
     if rng and objective.cost > HEAVY:
         rows = np.clip(2000 * size, objective.rows / 64, objective.rows / 14)
-        sample = objective.sample(
-            objective.whole_blocks(min(rows, _SAMPLE_BYTES / (8 * size + 16))), rng
-        )
+        sample = objective.sample(_round_size(min(rows, _SAMPLE_BYTES / (8 * size + 16))), rng)
         assert sample is not None
         share = sample.rows / objective.rows
         point, iterations, certificate = steer(
@@ -127,3 +125,8 @@ def _from_nearby(
     solution = newton(problems, point, context.settings)
     solution.iterations[:] += iterations
     return diagnose(problems, solution, start, context)
+
+
+def _round_size(rows: float) -> int:
+    """A nearby size for a sample, one of few, so that samples share their kernels."""
+    return 2 ** round(np.log2(rows))

@@ -25,6 +25,9 @@ class Options:
     sampling_weights: Any = None
     missing: str = "raise"
     independent_rows: bool = False
+    unit: Any = None
+    quadrature: int | None = None
+    reml: Any = None
     devices: Any = None
     max_iter: int | None = None
     tol: float = 1e-10

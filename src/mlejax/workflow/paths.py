@@ -16,6 +16,7 @@ from mlejax.evaluate.feeds import Feed, HostFeed
 from mlejax.evaluate.objective import Objective
 from mlejax.evaluate.predictors import PredictorObjective
 from mlejax.evaluate.row_derivatives import MOST_SCALARS
+from mlejax.evaluate.spread import ProcessFeed
 from mlejax.evaluate.unrolling import TooLarge
 from mlejax.evaluate.whole import WholeObjective
 from mlejax.report.results import Path
@@ -40,30 +41,45 @@ def choose_path(
         return WholeObjective(likelihood, dataset.weights, devices[0]), Path(
             "general", likelihood.obstacle
         )
-    columns = row_columns(likelihood, likelihood.arrays)
     checked = _checked_in_passing(likelihood, dataset, options)
-    feed: Feed
-    if len(devices) == 1 and devices[0] == jax.local_devices()[0] and devices[0].platform == "cpu":
-        rows = host_block_rows(form.count, columns, likelihood.size)
-        feed = HostFeed(
-            [np.asarray(column) for column in columns],
-            dataset.weights,
-            rows,
-            likelihood.calls_lapack,
+    feed = local_feed(likelihood, row_columns(likelihood), dataset.weights, devices)
+    return row_objective(
+        likelihood, ProcessFeed(feed) if spans_processes(devices) else feed, checked
+    )
+
+
+def spans_processes(devices: Sequence[Any]) -> bool:
+    return len({device.process_index for device in devices}) > 1
+
+
+def local_feed(
+    likelihood: Likelihood,
+    columns: Sequence[Any],
+    weights: np.ndarray | None,
+    devices: Sequence[Any],
+    count: int = 0,
+) -> Feed:
+    """This process's rows. Blocks are sized for `count` rows, if that is given."""
+    count, local = (
+        count or len(columns[0]),
+        [d for d in devices if d.process_index == jax.process_index()],
+    )
+    is_global = any(isinstance(c, jax.Array) and not c.is_fully_addressable for c in columns)
+    if local == jax.local_devices()[:1] and local[0].platform == "cpu" and not is_global:
+        rows = host_block_rows(count, columns, likelihood.size)
+        return HostFeed(
+            [np.asarray(column) for column in columns], weights, rows, likelihood.calls_lapack
         )
-    else:
-        feed = device_feed(columns, dataset.weights, devices)
-    return row_objective(likelihood, feed, checked)
+    return device_feed(columns, weights, local, count)
 
 
-def row_columns(likelihood: Likelihood, arrays: Sequence[Any]) -> list[Any]:
-    """Those of `arrays` that have rows, with the row axis first."""
+def row_columns(likelihood: Likelihood) -> list[Any]:
+    """The arrays that have rows, with the row axis first."""
     assert likelihood.rows is not None
+    found = [(likelihood.arrays[i], axis) for i, axis in likelihood.rows.columns]
     return [
-        (jnp if isinstance(arrays[i], jax.Array) else np).moveaxis(arrays[i], axis, 0)
-        if axis
-        else arrays[i]
-        for i, axis in likelihood.rows.columns
+        (jnp if isinstance(a, jax.Array) else np).moveaxis(a, axis, 0) if axis else a
+        for a, axis in found
     ]
 
 

@@ -1,6 +1,6 @@
 """From a model and one dataset to a traced likelihood and a start."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,12 +10,15 @@ from mlejax.data import Dataset, require_finite, widened
 from mlejax.declare.layout import Layout, lay_out
 from mlejax.declare.starts import Start, redeclare, settings, starting_point
 from mlejax.declare.transforms import Interval
+from mlejax.diagnose.verdict import Context
 from mlejax.errors import InputError
 from mlejax.report.results import Results
+from mlejax.solve.problem import Settings
 from mlejax.trace.capture import capture
 from mlejax.trace.likelihood import Likelihood, analyse
+from mlejax.workflow.log import Log
 from mlejax.workflow.options import Options
-from mlejax.workflow.specification import Specification, chosen_arguments
+from mlejax.workflow.specification import MASK, Specification, chosen_arguments
 
 
 def call_on_data(dataset: Dataset, label: str, function: Callable[..., Any]) -> Any:
@@ -49,7 +52,7 @@ def declared_start(
 
 def _carried_over(earlier: Results, layout: Layout, datasets: int | None) -> dict[str, Any]:
     """The estimates of an `earlier` fit, for the labels that this model shares with it."""
-    estimates = earlier._estimates
+    estimates = earlier._estimates.brief
     if len(estimates.values) not in (1, datasets):
         raise InputError("`start` is a batch of other datasets. Pass one of its fits: fits[i].")
     known = dict(zip(earlier.names, estimates.values.T, strict=True))
@@ -79,3 +82,16 @@ def traced(spec: Specification, layout: Layout, dataset: Dataset, options: Optio
                 f"{error}\nNo column is called {dataset.whole!r}, so that argument got all the data."
             ) from error
         raise
+
+
+def supplies_mask(spec: Specification, given: Mapping[str, Any]) -> bool:
+    """Whether the function takes a `mask` that the user has not given, so that we must."""
+    return MASK in spec.data_arguments and MASK not in given
+
+
+def context_for(
+    layout: Layout, likelihood: Likelihood, options: Options, log: Log | None = None
+) -> Context:
+    limits = {} if options.max_iter is None else {"max_iter": options.max_iter}
+    settings = Settings(options.tol, observe=log, **limits)
+    return Context(layout, settings, likelihood.has_switches, bool(limits), options.seed)

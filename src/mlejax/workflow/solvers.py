@@ -20,12 +20,25 @@ _BHHH_STEPS = 200
 
 
 def solve(
-    problems: Problems, start: Point, options: Options, context: Context, rows: np.ndarray
+    problems: Problems,
+    start: Point,
+    options: Options,
+    context: Context,
+    rows: np.ndarray,
+    origin: np.ndarray | None = None,
 ) -> Verdict:
-    """Whichever solver comes near, Newton steps finish, and the same diagnosis judges."""
+    """Whichever solver comes near, Newton steps finish, and the same diagnosis judges.
+
+    `origin` is the user's start, if another solver has already moved on from it.
+    """
     settings = context.settings
     if options.solver in ("auto", "newton"):
-        return diagnose(problems, newton(problems, start, settings), start.x, context)
+        return diagnose(
+            problems,
+            newton(problems, start, settings),
+            start.x if origin is None else origin,
+            context,
+        )
     approach = _approach(problems, start, options, context, rows)
     arrived = problems.at(approach.x)
     solution = newton(problems, arrived, replace(settings, max_iter=0, observe=None))

@@ -9,6 +9,8 @@ from mlejax.declare.declarations import Coefficients, Declaration, numbers
 from mlejax.declare.trees import by_label
 from mlejax.errors import InputError, listing, suggestion
 
+MASK = "mask"  # the argument that tells a function which of its rows are real, and not padding
+
 
 @dataclass(frozen=True, eq=False)
 class Specification:
@@ -33,7 +35,11 @@ def specify(function: Callable[..., Any], declared: dict[str, Any]) -> Specifica
             f"The decorator declares {name!r}, but the function has no such argument."
             f"{suggestion(name, arguments)} Its arguments are {listing(list(arguments))}."
         )
-    data = {name: required for name, required in arguments.items() if name not in declared}
+    data = {
+        name: required and name != MASK
+        for name, required in arguments.items()
+        if name not in declared
+    }
     for label, given in parameters.items():
         if isinstance(given, Coefficients) and given.argument not in data:
             raise InputError(

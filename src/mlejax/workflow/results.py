@@ -1,0 +1,56 @@
+"""The parts of a result that one dataset and many share."""
+
+import jax
+import numpy as np
+
+from mlejax.data import Dataset
+from mlejax.declare.layout import Layout
+from mlejax.diagnose.messages import Problem, multimodal, perfectly_predicted, problems_of
+from mlejax.diagnose.search import Rival
+from mlejax.diagnose.verdict import Verdict
+from mlejax.evaluate.objective import Objective, rows_where
+from mlejax.infer.sample import Sample
+from mlejax.solve.problem import take
+
+
+def described(
+    verdict: Verdict,
+    layout: Layout,
+    objective: Objective,
+    dataset: int,
+    rivals: list[Rival],
+    kept: np.ndarray | None,
+    weights: np.ndarray | None,
+) -> tuple[Problem, ...]:
+    """The problems in the `verdict` on one dataset."""
+
+    def perfect_rows() -> np.ndarray:
+        terms = (objective.term_blocks(x[0], dataset) for x in (verdict.point.x, verdict.retreat))
+        rows = rows_where(perfectly_predicted, *terms)
+        return original_rows(rows if weights is None else rows[weights[rows] > 0], kept)
+
+    with np.errstate(all="ignore"):
+        found = tuple(problems_of(take(verdict, 0), layout, perfect_rows))
+    if rivals:
+        found += (multimodal(layout, verdict.point.x[0], verdict.point.value[0], rivals),)
+    return found
+
+
+def original_rows(rows: np.ndarray, kept: np.ndarray | None) -> np.ndarray:
+    """Positions among the terms, as positions in the data before any rows were dropped."""
+    return rows if kept is None else kept[rows % len(kept)]
+
+
+def observed_sample(dataset: Dataset) -> Sample:
+    own = {name: tree for name, tree in dataset.arguments.items() if name not in dataset.shared}
+    arrays = [leaf for leaf in jax.tree.leaves(own) if leaf.ndim]
+    longest = max(map(len, arrays), default=0)
+    arrays = [array for array in arrays if len(array) == longest]
+    return Sample(tuple(arrays), dataset.kept, dataset.weights, dataset.weight_kind)
+
+
+def counted_rows(dataset: Dataset, rows: int) -> float:
+    """How many observations `rows` rows stand for."""
+    if (weights := dataset.weights) is None:
+        return rows
+    return weights.sum() if dataset.weight_kind == "frequency" else np.count_nonzero(weights)
