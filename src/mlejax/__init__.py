@@ -11,6 +11,7 @@ from mlejax.declare.declarations import (
     covariance,
     ordered,
     positive,
+    random,
     real,
     simplex,
 )
@@ -38,6 +39,7 @@ __all__ = [
     "model",
     "ordered",
     "positive",
+    "random",
     "real",
     "shared",
     "simplex",

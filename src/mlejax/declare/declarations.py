@@ -29,6 +29,19 @@ class Coefficients:
     start: np.ndarray
 
 
+@dataclass(frozen=True, eq=False)
+class Random:
+    """Standard normal values, one set for each group, that are integrated out."""
+
+    by: Any
+    size: int | None
+
+
+def random(by: Any, size: int | None = None) -> Random:
+    """A random effect for each group in the column `by`."""
+    return Random(by, size)
+
+
 def real(start: ArrayLike = 0.0) -> Declaration:
     """An unconstrained parameter. An array `start` gives its shape."""
     return bounded(-np.inf, np.inf, start)
