@@ -18,6 +18,7 @@ from mlejax.declare.declarations import (
 from mlejax.decorator import Model, model
 from mlejax.diagnose.messages import Problem
 from mlejax.errors import FitWarning, InputError
+from mlejax.infer.sandwiches import cluster, hac, robust
 from mlejax.report.fit import Fit
 from mlejax.report.fits import Fits
 from mlejax.report.results import lr_test
@@ -32,15 +33,18 @@ __all__ = [
     "Model",
     "Problem",
     "bounded",
+    "cluster",
     "coefficients",
     "correlation",
     "covariance",
+    "hac",
     "lr_test",
     "model",
     "ordered",
     "positive",
     "random",
     "real",
+    "robust",
     "shared",
     "simplex",
     "stats",

@@ -7,6 +7,7 @@ import numpy as np
 
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS
+from mlejax.infer.source import Source
 from mlejax.report.frames import frame
 from mlejax.report.results import Results
 from mlejax.report.summary import Summary, number, shown_rows
@@ -23,6 +24,7 @@ class Fit(Results):
 
     problems: tuple[Problem, ...]
     history: tuple[Step, ...]
+    _source: Source | None = None  # None for a fit that was loaded from disk
     _is_single = True
 
     def to_frame(self, level: float = 0.95, backend: str = "pandas") -> Any:

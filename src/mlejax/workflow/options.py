@@ -9,6 +9,7 @@ import jax
 
 from mlejax.data import Request
 from mlejax.errors import InputError, listing, suggestion
+from mlejax.infer.sandwiches import Cluster, Hac, Robust
 from mlejax.workflow.specification import Specification
 
 
@@ -26,6 +27,7 @@ class Options:
     missing: str = "raise"
     independent_rows: bool = False
     unit: Any = None
+    penalty: Any = None
     quadrature: int | None = None
     reml: Any = None
     devices: Any = None
@@ -65,8 +67,9 @@ def _checked(options: Options) -> Options:
             ("auto", "newton", "bhhh", "lbfgs"),
             "an optax optimizer such as optax.adam(0.05)",
         )
-    if options.cov is not None:
-        _choose("cov", options.cov, ("auto", "observed", "opg", "robust"), "None")
+    if not isinstance(options.cov, Robust | Cluster | Hac | None):
+        others = "mle.cluster(...), mle.hac(lags), mle.robust(factor) or None"
+        _choose("cov", options.cov, ("auto", "observed", "opg", "robust"), others)
     _choose("missing", options.missing, ("raise", "drop", "keep"))
     for name, default, least in (
         ("starts", "auto", 1),

@@ -14,6 +14,7 @@ from mlejax.evaluate.objective import Objective
 from mlejax.infer.covariance import DESCRIPTIONS, covariance
 from mlejax.infer.estimates import Estimates, brief_of
 from mlejax.infer.sample import Sample
+from mlejax.infer.source import Source, fingerprint
 from mlejax.report.fit import Fit
 from mlejax.report.results import Path
 from mlejax.solve.problem import Problems
@@ -21,6 +22,7 @@ from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.rows import NoProof
 from mlejax.workflow import checks
 from mlejax.workflow.buckets import with_mask
+from mlejax.workflow.clusters import resolved
 from mlejax.workflow.log import Log, Progress
 from mlejax.workflow.maximise import maximise
 from mlejax.workflow.options import Options, split_keywords
@@ -39,7 +41,8 @@ def fit(spec: Specification, data: Any, keywords: Mapping[str, Any]) -> Fit:
     if isinstance(data, Stream):
         source = bind_stream(data, request)
         return fit_dataset(spec, source.first, options, source)
-    return fit_dataset(spec, bind(data, request), options)
+    dataset = bind(data, request)
+    return fit_dataset(spec, dataset, resolved(options, data, dataset))
 
 
 def fit_dataset(
@@ -129,6 +132,30 @@ def _concluded(
         np.array([nobs]),
     )
     notes = described(verdict, layout, objective, 0, rivals, dataset.kept, dataset.weights)
+
+    def refit(**changes: Any) -> Fit:
+        return fit_dataset(spec, dataset, replace(options, **changes))
+
+    def restart(x: np.ndarray) -> Fit:
+        return refit(start=layout.nested(layout.natural(x)))
+
+    def require_rows(use: str, independent: bool) -> None:
+        checks.require_rows(likelihood, use)
+
+    mark = fingerprint(likelihood.arrays, dataset.weights)
+    source = Source(
+        problems,
+        context,
+        likelihood,
+        dataset,
+        options.cov,
+        mark,
+        refit,
+        restart,
+        require_rows,
+        refit,
+    )
+    history = tuple(log.steps)
     return Fit(
-        spec.title, path, DESCRIPTIONS[options.cov], estimates, sample, notes, tuple(log.steps)
+        spec.title, path, DESCRIPTIONS[options.cov], estimates, sample, notes, history, source
     )
