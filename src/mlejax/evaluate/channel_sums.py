@@ -24,8 +24,10 @@ from mlejax.evaluate.designs import (
     host_crossed,
     lookup_design,
     projected,
+    summed,
     total,
 )
+from mlejax.evaluate.devices import window_span
 from mlejax.evaluate.feeds import Block, opened
 from mlejax.evaluate.row_derivatives import pairs, positions
 from mlejax.evaluate.unrolling import elements, on_columns
@@ -107,22 +109,28 @@ def _row_results(
 def compiled_sums(
     plan: Pass, on_cpu: bool, coefficients: jax.Array, fixed_links: Sequence[Any], block: Block
 ) -> list[Any]:
-    """On a CPU the block is taken in tiles, each of which stays in the cache while it is used."""
+    """On a CPU the block is taken in tiles, each of which stays in the cache while it is used.
+
+    A block that is longer than `plan.size` is all the rows on a device, and is taken in windows.
+    """
+    one = partial(_tile_sums, on_cpu=on_cpu, coefficients=coefficients, fixed_links=fixed_links)
+    length = getattr(block.columns[0], "shape", (plan.size,))[0]
+    if length > plan.size:
+
+        def window(i: jax.Array) -> list[Any]:
+            span = window_span(i * plan.size, plan.size, length, jnp)
+            return one(plan, block=block._replace(span=span), offset=0)
+
+        return summed(window, 0, -(-length // plan.size))
     width = sum(math.prod(plan.form.row.types[slot].shape) for slot in plan.slots)
-    tile = 2 ** int(
-        math.log2(np.clip(_TILE_VALUES * (2 if plan.kind == "hessian" else 1) / width, 256, 4096))
-    )
+    values = _TILE_VALUES * (2 if plan.kind == "hessian" else 1)
+    tile = 2 ** int(math.log2(np.clip(values / width, 256, 4096)))
     if not on_cpu or plan.size % tile or plan.channels.edges[-1] > tile / 4:
-        return _tile_sums(plan, on_cpu, coefficients, fixed_links, block, 0)
-    one = jax.jit(
-        partial(_tile_sums, replace(plan, size=tile), on_cpu, coefficients, fixed_links, block)
+        return one(plan, block=block, offset=0)
+    first, stop = block.span[1] // tile, (block.span[2] + tile - 1) // tile
+    return summed(
+        lambda i: one(replace(plan, size=tile), block=block, offset=i * tile), first, stop
     )
-    zeros = [jnp.zeros(result.shape) for result in one.eval_shape(block.span[0])]
-
-    def add(i: jax.Array, sums: list[Any]) -> list[Any]:
-        return [a + b for a, b in zip(sums, one(i * tile), strict=True)]
-
-    return jax.lax.fori_loop(block.span[1] // tile, (block.span[2] + tile - 1) // tile, add, zeros)
 
 
 def _tile_sums(
@@ -162,7 +170,7 @@ def _designs(
             designs += [Design(1)] * count
             values += [part[0] for part in parts]
         elif source.lookup:
-            find = partial(positions, source.lookup.apply, table, **source.lookup.params)
+            find = partial(positions, partial(source.lookup.apply, **source.lookup.params), table)
             found = jax.vmap(find)(next(arrays)).reshape(-1, count)
             for at, part in zip(jnp.unstack(found, axis=1), parts, strict=True):
                 designs.append(lookup_design(len(part), at.astype(int)))
@@ -200,9 +208,10 @@ def blas_sums(
     used = min(plan.size, -(-block.span[2] // TILE) * TILE)  # the rest is padding
     own = {
         at: np.asarray(block.columns[at][:used], float).reshape(used, -1)
-        for at in set(plan.matrices) - {None}
+        for at in set(plan.matrices)
+        if at is not None
     }
-    matrices = [own.get(at) for at in plan.matrices]
+    matrices = [None if at is None else own[at] for at in plan.matrices]
     parts = [coefficients[a:b] for a, b in pairwise(plan.channels.edges)]
     values = [
         part[0] if matrix is None else matrix @ part

@@ -1,5 +1,6 @@
 """Sums over a block's rows that turn derivatives in a channel into those in its coefficients."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,15 @@ def lookup_design(size: int, index: jax.Array) -> Design:
     if size > _MOST_INDICATORS:
         return Design(size, index=index)
     return Design(size, matrix=(index[:, None] == jnp.arange(size)).astype(float))
+
+
+def summed(results: Callable[[Any], list[Any]], first: Any, stop: Any) -> list[Any]:
+    """The sums of ``results(i)`` over a range, as a compiled loop."""
+    step = jax.jit(results)  # so that it is traced once
+    zeros = [jnp.zeros(result.shape) for result in step.eval_shape(np.int64(0))]
+    return jax.lax.fori_loop(
+        first, stop, lambda i, sums: jax.tree.map(jnp.add, sums, step(i)), zeros
+    )
 
 
 def total(values: jax.Array, weights: jax.Array, on_cpu: bool) -> jax.Array:
@@ -73,7 +83,7 @@ def host_crossed(a: np.ndarray | None, b: np.ndarray | None, values: np.ndarray)
 
 
 def _tiled(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """A'B. As a stack of products it also lets other threads run, which `@` on two matrices may not."""
+    """A'B, as a stack of products, for which NumPy also lets other threads run."""
     tile = TILE if len(a) % TILE == 0 and a.shape[1] < _SYMMETRIC_FROM else len(a)
     left, right = (matrix.reshape(-1, tile, matrix.shape[1]) for matrix in (a, b))
     return (left.swapaxes(1, 2) @ right).sum(0)

@@ -15,6 +15,7 @@ from mlejax.evaluate.feeds import Block, Feed, HostFeed, host_block, spread_rows
 
 _BLOCK_BYTES = 2**27  # a kernel's temporaries are a few times this
 _UPLOADS = 8  # at once: one thread cannot fill the bus
+_UNLIMITED = 10_000  # calls in flight, where their data is on the device anyway
 _RESIDENT_SHARE = 0.7  # of a device's free memory
 
 
@@ -90,6 +91,12 @@ def _total(function: Callable[[Block], Any], blocks: Iterator[Block], in_flight:
     return sum(map(np.asarray, pending), total)
 
 
+def window_span(first: Any, size: int, length: int, xp: Any) -> Any:
+    """The span of the `size` rows from `first`. The last window slides back to stay inside."""
+    start = xp.minimum(first, length - size)
+    return xp.stack([start, first - start, size + 0 * start])
+
+
 class ResidentFeed(Feed):
     """Arrays that are on their devices already. Kernels read windows of them in place."""
 
@@ -103,11 +110,12 @@ class ResidentFeed(Feed):
         size = self.block_rows
         for *columns, weights in self.pieces:
             for first in range(0, len(columns[0]), size):
-                start = min(first, len(columns[0]) - size)
-                yield Block(tuple(columns), weights, np.array([start, first - start, size]))
+                span = window_span(first, size, len(columns[0]), np)
+                yield Block(tuple(columns), weights, span)
 
     def total(self, function: Callable[[Block], Any], lend: bool = False) -> np.ndarray:
-        return _total(function, self.blocks(), 10_000)
+        whole = (Block(tuple(p[:-1]), p[-1], np.array([0, 0, len(p[0])])) for p in self.pieces)
+        return _total(function, whole if lend else self.blocks(), _UNLIMITED)
 
     def sample(self, count: int, rng: np.random.Generator) -> Feed:
         each = max(1, count // len(self.pieces))
@@ -156,8 +164,7 @@ class UploadFeed(Feed):
 
     def _upload(self, first: int, device: Any) -> Block:
         block = host_block(self.columns, self.weights, first, self.block_rows)
-        arrays = jax.block_until_ready(jax.device_put((block.columns, block.weights), device))
-        return Block(*arrays, block.span)
+        return jax.block_until_ready(jax.device_put(block, device))
 
     def blocks(self) -> Iterator[Block]:
         ahead = deque[Future](self._resident)
@@ -170,7 +177,7 @@ class UploadFeed(Feed):
 
     def total(self, function: Callable[[Block], Any], lend: bool = False) -> np.ndarray:
         fits = len(self._resident) == len(self._places)
-        return _total(function, self.blocks(), 10_000 if fits else len(self.devices))
+        return _total(function, self.blocks(), _UNLIMITED if fits else len(self.devices))
 
     def sample(self, count: int, rng: np.random.Generator) -> Feed:
         part = HostFeed(self.columns, self.weights, 1).sample(count, rng)

@@ -12,6 +12,7 @@ import numpy as np
 from mlejax.evaluate.blocks import poison, row_key, row_parts
 from mlejax.evaluate.compiling import Style, remembered, restyled
 from mlejax.evaluate.derivatives import Parts, traced_derivatives
+from mlejax.evaluate.designs import summed
 from mlejax.evaluate.kernels import operations, widest
 from mlejax.evaluate.row_derivatives import pairs, prepared_row, scalar_derivatives, with_selects
 from mlejax.evaluate.unrolling import TooLarge, elements, on_columns
@@ -93,10 +94,11 @@ class LaneForm:
     def derivatives(self, lanes: Lanes, count: int, cure: bool) -> Derivatives:
         """For use inside a kernel. What involves no parameter is computed here, once."""
         try:
-            programs = self._unrolled(lanes.weights is not None)
-            evaluate = _on_lanes(
-                self, *(restyled(program, Style(cure)) for program in programs), lanes, count
+            row, scalars = (
+                restyled(program, Style(cure))
+                for program in self._unrolled(lanes.weights is not None)
             )
+            evaluate = _on_lanes(self, row, scalars, lanes, count)
         except TooLarge:
             return self._by_vmap(lanes, count, cure)
         spoiled = jax.vmap(self._poison, (self.axes.arrays,), axis_size=count)(lanes.arrays)
@@ -159,7 +161,7 @@ class LaneForm:
 def _on_lanes(
     lane_form: LaneForm, row: Program, scalars: Program, lanes: Lanes, count: int
 ) -> Callable[[jax.Array], list[jax.Array]]:
-    """Run the unrolled programs on arrays of (rows, lanes), each part no more often than it must."""
+    """Run the unrolled programs on arrays of (rows, lanes), each part as seldom as possible."""
     form, size = lane_form.likelihood.rows, lane_form.likelihood.size
     assert form is not None
     tables, columns = [], []
@@ -220,12 +222,6 @@ def _summed(
             jax.lax.reduce(list(arrays), [0.0] * len(arrays), partial(jax.tree.map, jnp.add), (0,))
         )
 
-    step = jax.jit(results if platform == "cpu" else lambda i: joint_sum(results(i)))
-    if is_single:
-        sums = step(0)
-    else:
-        zeros = [jnp.zeros(result.shape) for result in step.eval_shape(tiles)]
-        sums = jax.lax.fori_loop(
-            0, tiles, lambda i, sums: jax.tree.map(jnp.add, sums, step(i)), zeros
-        )
+    step = results if platform == "cpu" else lambda i: joint_sum(results(i))
+    sums = step(0) if is_single else summed(step, 0, tiles)
     return [total.sum(0) for total in sums] if platform == "cpu" else sums

@@ -17,6 +17,7 @@ from mlejax.evaluate.blocks import BlockObjective, row_key
 from mlejax.evaluate.channel_sums import Pass, blas_sums, compiled_sums, suits_blas, weighted_rows
 from mlejax.evaluate.compiling import Style, kernel, packed, remembered, signature
 from mlejax.evaluate.derivatives import in_working_mode
+from mlejax.evaluate.devices import ResidentFeed
 from mlejax.evaluate.feeds import Feed, HostFeed
 from mlejax.evaluate.kernels import HEAVY, operations
 from mlejax.evaluate.row_derivatives import (
@@ -101,7 +102,10 @@ class PredictorObjective(BlockObjective):
         coefficients, jacobian, *_ = self._chain(x, np.zeros(size), cure)
         row = self._row_program("hessian" if kind == "hessian" else "gradient")
         plan = Pass(self.form, self.channels, row, self.checked, kind, feed.block_rows)
-        style, name = Style(cure, feed.platform), (kind, feed.block_rows)
+        style, name = (
+            Style(cure, feed.platform),
+            (kind, feed.block_rows, isinstance(feed, ResidentFeed) and feed.count),
+        )
         if isinstance(feed, HostFeed) and suits_blas(plan, feed.columns):
             rows = partial(self._kernel, ("rows", name), partial(weighted_rows, plan), style, tuple)
             sums = feed.total(partial(blas_sums, plan, rows, coefficients, self._fixed_links))
@@ -139,7 +143,8 @@ def _row_derivatives(channels: Channels, order: str) -> Program:
 
     def term(vector: jax.Array, *others: Any) -> jax.Array:
         parts = jnp.split(vector, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
-        return sum(result.sum() for result in row(*map(jnp.reshape, parts, shapes), *others))
+        results = row(*map(jnp.reshape, parts, shapes), *others)
+        return sum((result.sum() for result in results), jnp.zeros(()))
 
     if any(types[source.link].dtype != np.float64 for source in channels.sources):
         raise TooLarge

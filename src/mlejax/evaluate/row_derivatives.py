@@ -106,13 +106,13 @@ def with_selects(program: Program, moving: Collection[int]) -> Program:
     return replace(program, ops=tuple(map(edited, program.ops)))
 
 
-def positions(lookup: Callable[..., Any], shape: tuple[int, ...], index: Any, **params: Any) -> Any:
+def positions(lookup: Callable[..., Any], shape: tuple[int, ...], index: Any) -> Any:
     """The flat positions, as floats, that `lookup` reads in a table of this `shape`."""
-    return lookup(np.arange(float(math.prod(shape))).reshape(shape), index, **params)
+    return lookup(np.arange(float(math.prod(shape))).reshape(shape), index)
 
 
 def _selected(lookup: Callable[..., Any], table: jax.Array, index: Any, **params: Any) -> jax.Array:
-    at = positions(lookup, table.shape, index, **params)
+    at = positions(partial(lookup, **params), table.shape, index)
     found = jnp.full(at.shape, np.nan if table.dtype.kind == "f" else 0, table.dtype)
     for position, entry in enumerate(jnp.unstack(table.ravel())):
         found = jnp.where(at == position, entry, found)

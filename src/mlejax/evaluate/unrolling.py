@@ -229,7 +229,7 @@ class _Graph(Builder):
 def _packed(
     op: Op, *elements: Any, packing: Sequence[tuple[int, ...] | None], **params: Any
 ) -> list[Any]:
-    """Run `op` for every position in the broadcast `elements`. A packing of None is a whole table."""
+    """Run `op` at every position in the broadcast `elements`. A packing of None is a table."""
     supply = iter(elements)
     groups = [[next(supply) for _ in np.ndindex(shape or ())] for shape in packing]
     small = [

@@ -151,14 +151,8 @@ def rules_for(
     max_iter: int,
     stragglers: int,
 ) -> Rules:
-    return Rules(
-        lower[:, None],
-        upper[:, None],
-        held[:, None],
-        np.float64(tol),
-        np.int64(max_iter),
-        np.int64(stragglers),
-    )
+    columns = lower[:, None], upper[:, None], held[:, None]
+    return Rules(*columns, np.float64(tol), np.int64(max_iter), np.int64(stragglers))
 
 
 def filled(array: np.ndarray, count: int) -> np.ndarray:

@@ -5,7 +5,9 @@ maxima: well conditioned, inside the bounds, and reached by a Newton step over w
 errors stayed put. It leaves everything else to the solver and the diagnosis on the host.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -85,33 +87,36 @@ def _advance(derivatives: Derivatives, rules: Rules, state: Lockstep) -> Lockste
     value, gradient, information = derivatives(x)
     is_running = state.status == Status.RUNNING
     margin = jnp.minimum(x - lower, upper - x)
-    is_short = (jnp.abs(x - state.x) <= SHORT_STEP * margin).all(0)
+    is_short = _fold(jnp.logical_and, jnp.abs(x - state.x) <= SHORT_STEP * margin)
     is_close = jnp.where(is_running, state.is_newton & is_short, state.is_close)
 
     path = chart(x, lower, upper, ~is_close, jnp)
     rate = jnp.where(free, path.rate, 0.0)
     slope, eye = gradient * rate, np.eye(len(x))[..., None]
     own = jnp.abs(_diagonal(information) * rate**2 - slope * path.bend)
-    damping = DAMPING * path.is_curved * jnp.where(own > 0, slope**2 / own, 0.0).sum(0)
+    damping = DAMPING * path.is_curved * _fold(jnp.add, jnp.where(own > 0, slope**2 / own, 0.0))
     extra = jnp.where(free, damping - slope * path.bend, 1.0)
     swept, is_concave = _sweep(
         information * rate * rate[:, None] + eye * extra, slope, own + damping + rules.held
     )
     newton, variances = swept[:, -1], _diagonal(swept) * rate**2
-    distance = jnp.sqrt(jnp.abs((slope * newton).sum(0)))
+    distance = jnp.sqrt(jnp.abs(_fold(jnp.add, slope * newton)))
 
     noise = 1e-7 + 20 * EPSILON * jnp.abs(value)
     is_accepted = is_running & jnp.isfinite(value + distance) & (value > state.value - noise)
-    change = jnp.where(free, jnp.abs(variances / state.variances - 1), 0.0).max(0)
+    change = _fold(jnp.maximum, jnp.where(free, jnp.abs(variances / state.variances - 1), 0.0))
     is_telling = state.is_newton & (state.distance > 1e-3 * PROBE)
-    is_plain = (own * _diagonal(swept) < 1e8) & (jnp.abs(newton) <= 0.1 * margin)
+    inflation = own * _diagonal(swept)
+    is_plain = (inflation < 1e8) & (jnp.abs(newton) <= 0.1 * margin)
     is_plain &= (EPSILON * x) ** 2 * own < 1e-12
-    is_certified = is_close & is_concave & is_telling & is_plain.all(0) & (change < 0.05)
+    is_certified = (
+        is_close & is_concave & is_telling & _fold(jnp.logical_and, is_plain) & (change < 0.05)
+    )
     is_certified &= (distance**2 < 100 * rules.tol) & (
         change * distance < 2 * _ERROR_BUDGET * state.distance
     )
     is_levelling = (distance < 1e-2) & (~is_concave | (is_telling & (change > 0.2)))
-    is_lost = (state.value == -np.inf) | (jnp.abs(x - state.x) == 0).all(0)
+    is_lost = (state.value == -np.inf) | _fold(jnp.logical_and, x == state.x)
     status = jnp.select(
         [
             ~is_running,
@@ -125,9 +130,10 @@ def _advance(derivatives: Derivatives, rules: Rules, state: Lockstep) -> Lockste
 
     # A start that is already the maximum steps aside, so that the way back is a test.
     needs_probe = distance < 1e-3 * PROBE
-    probe = (swept[:, :-1] * (PROBE * generic_direction(len(x))[:, None] * jnp.sqrt(own))).sum(1)
-    probe = probe / jnp.sqrt((own * _diagonal(swept)).max(0))
-    excess = jnp.maximum(jnp.abs(newton * path.is_curved).max(0) / LONGEST_CURVED_STEP, 1.0)
+    probe = PROBE * generic_direction(len(x))[:, None] * jnp.sqrt(jnp.abs(variances)) / path.rate
+    excess = jnp.maximum(
+        _fold(jnp.maximum, jnp.abs(newton * path.is_curved)) / LONGEST_CURVED_STEP, 1.0
+    )
     step = jnp.where(is_accepted, jnp.where(needs_probe, probe, newton / excess), 0.3 * state.step)
 
     def kept(new: Any, old: Any) -> jax.Array:
@@ -149,6 +155,11 @@ def _advance(derivatives: Derivatives, rules: Rules, state: Lockstep) -> Lockste
         information=information,
         swept=swept,
     )
+
+
+def _fold(combine: Callable[..., jax.Array], array: jax.Array) -> jax.Array:
+    """Combine the coordinates elementwise, which XLA fuses as it does not fuse a reduction."""
+    return reduce(combine, jnp.unstack(array))
 
 
 def _diagonal(matrices: jax.Array) -> jax.Array:

@@ -114,6 +114,7 @@ def _compiled(
 ) -> np.ndarray:
     """Run the compiled solver. Returns the datasets that it did not certify."""
     settings, left, uncertified = context.settings, datasets, []
+    lower, upper = context.layout.box
     limit = min(settings.max_iter, _COMPILED_ITERATIONS)
 
     def use(chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
@@ -126,7 +127,8 @@ def _compiled(
     for is_last in (False, False, True):
         is_last = is_last or len(left) <= 2 * objective.lanes
         rules = rules_for(
-            *context.layout.box,
+            lower,
+            upper,
             start.held,
             settings.tol,
             limit,
