@@ -36,6 +36,16 @@ class Ladder(NamedTuple):
     last: np.ndarray
 
 
+class _Route(NamedTuple):
+    """Where each ladder goes."""
+
+    is_own: np.ndarray  # marks the suspect among the coordinates
+    is_held: np.ndarray
+    direction: np.ndarray  # along the chart, with the others following to first order
+    advances: np.ndarray  # from each rung to the next, padded with NaN
+    travel: np.ndarray  # 1 if the solver was going this way, -1 if it came from there, else 0
+
+
 def climb_ladders(
     problems: Problems,
     solution: Solution,
@@ -49,6 +59,35 @@ def climb_ladders(
 
     `covariance` is that of the other coordinates, given the suspects.
     """
+    i = np.nonzero(suspected)[0]
+    route = _route(problems, solution, covariance, start, suspected, side)
+    base, lines = take(solution.point, i), problems[i].holding(route.is_held)
+    may_solve = suspected.sum(1)[i] <= _MOST_TO_SOLVE
+    settings = replace(settings, max_iter=40, polish=False, observe=None, tol=1e-10)
+
+    falls, starts_level, is_gradual = np.zeros((3, len(i)), bool)
+    ladder = Ladder(falls, starts_level, is_gradual, np.zeros(len(i)), base.x.copy(), base.x.copy())
+    k = np.arange(len(i))
+    for number, advance in enumerate(route.advances.T):
+        if not (k := k[np.isfinite(advance[k])]).size:
+            break
+        here, top = take(route, k), base.value[k]
+        step = here.direction * advance[k, None]
+        point = _rung(lines[k], ladder.level[k], step, here.is_own, top, may_solve[k], settings)
+        higher, goes_on = _noted(take(ladder, k), lines[k], here, point, top, number == 0)
+        put(ladder, k, higher)
+        k = k[goes_on]
+    return ladder
+
+
+def _route(
+    problems: Problems,
+    solution: Solution,
+    covariance: np.ndarray,
+    start: np.ndarray,
+    suspected: np.ndarray,
+    side: float,
+) -> _Route:
     i, j = np.nonzero(suspected)
     base, rows = take(solution.point, i), np.arange(len(i))
     is_own = np.arange(suspected.shape[1]) == j[:, None]
@@ -56,54 +95,36 @@ def climb_ladders(
     is_curved, own = path.is_curved[rows, j], base.x[rows, j]
     travel = side * np.sign(own - start[i, j])
     is_outward = np.where(is_curved, travel > 0, side * own > 0)
-    rungs = side * _rungs(
-        solution,
-        i,
-        j,
-        is_curved,
-        is_outward,
-        travel != 0,
-        path.below[rows, j] * path.above[rows, j],
-    )
+    margins = path.below[rows, j] * path.above[rows, j]
+    rungs = side * _rungs(solution, i, j, is_curved, is_outward, travel != 0, margins)
     # On the way back, suspects that run off together must not make up for each other.
-    lines = problems[i].holding(is_own | (suspected[i] & ~(is_outward | is_curved)[:, None]))
+    is_held = is_own | (suspected[i] & ~(is_outward | is_curved)[:, None])
     pull = -(covariance[i] @ base.information[rows, :, j, None])[..., 0]
     direction = np.where(is_own, 1.0, pull * path.rate[rows, j, None] / path.rate)
-    may_solve = suspected.sum(1)[i] <= _MOST_TO_SOLVE
-    settings = replace(settings, max_iter=40, polish=False, observe=None, tol=1e-10)
+    return _Route(is_own, is_held, direction, np.diff(rungs, prepend=0.0), travel)
 
-    ladder = Ladder(*np.zeros((3, len(i)), bool), np.zeros(len(i)), base.x.copy(), base.x.copy())
-    k = rows
-    for number, advance in enumerate(np.diff(rungs, prepend=0.0).T):
-        k = k[np.isfinite(advance[k])]
-        if not k.size:
-            break
-        point = _rung(
-            lines[k],
-            ladder.level[k],
-            direction[k] * advance[k, None],
-            is_own[k],
-            base.value[k],
-            may_solve[k],
-            settings,
-        )
-        loss = base.value[k] - point.value
-        noise = np.zeros(len(k))
-        if (unclear := (np.abs(loss) > _NOISY) & (np.abs(loss) < 10)).any():
-            noise[unclear] = rounding_noise(
-                lines[k[unclear]], take(point, unclear), is_own[k[unclear]]
-            )
-        has_ended = np.isinf(loss) & (travel[k] > 0) & (number > 0)  # overflow, further out
-        falls = (loss > _FALL + 10 * noise) & ~has_ended
-        rises = -loss > _RISE + 10 * noise
-        is_level = np.abs(loss) < LEVEL + 1e-14 * np.abs(base.value[k])
-        ladder.falls[k], ladder.rise[k], ladder.last[k] = falls, np.where(rises, -loss, 0), point.x
-        ladder.starts_level[k] |= is_level & (number == 0)
-        ladder.is_gradual[k] |= ~is_level & ~falls & (loss > 3 * noise) & ~has_ended
-        goes_on = ~(falls | rises | has_ended | (noise > np.where(travel[k] < 0, 0.1, _NOISY)))
-        ladder.level[k[goes_on]] = point.x[goes_on]
-        k = k[goes_on]
-    return ladder
+
+def _noted(
+    ladder: Ladder, lines: Problems, route: _Route, point: Point, top: np.ndarray, is_first: bool
+) -> tuple[Ladder, np.ndarray]:
+    """`ladder` with the rung at `point` taken into account, and whether to climb on."""
+    loss, noise = top - point.value, np.zeros(len(top))
+    if (unclear := (np.abs(loss) > _NOISY) & (np.abs(loss) < 10)).any():
+        noise[unclear] = rounding_noise(lines[unclear], take(point, unclear), route.is_own[unclear])
+    overflows = np.isinf(loss) & (route.travel > 0) & (not is_first)
+    falls = (loss > _FALL + 10 * noise) & ~overflows
+    rises = -loss > _RISE + 10 * noise
+    is_level = np.abs(loss) < LEVEL + 1e-14 * np.abs(top)
+    goes_on = ~(falls | rises | overflows | (noise > np.where(route.travel < 0, 0.1, _NOISY)))
+    noted = Ladder(
+        falls=falls,
+        starts_level=ladder.starts_level | (is_level & is_first),
+        is_gradual=ladder.is_gradual | (~is_level & ~falls & (loss > 3 * noise) & ~overflows),
+        rise=np.where(rises, -loss, 0.0),
+        level=np.where(goes_on[:, None], point.x, ladder.level),
+        last=point.x,
+    )
+    return noted, goes_on
 
 
 def _rungs(

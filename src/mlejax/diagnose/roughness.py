@@ -1,4 +1,4 @@
-"""Probes for kinks, steps, edges of the support and poles, one coordinate at a time."""
+"""Probes for kinks, steps and edges of the support, one coordinate at a time."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from mlejax.evaluate.objective import Point
 from mlejax.solve.certificate import Certificate, probe_step
 from mlejax.solve.problem import EPSILON, Problems, Solution, take
 from mlejax.solve.quadratic import diagonal
-from mlejax.solve.steps import BLURRED, resolution
+from mlejax.solve.steps import resolution
 
 _FALL = 0.1  # the loss of log-likelihood that defines a coordinate's reach
 _MISMATCH = 0.2
@@ -22,6 +22,10 @@ class Roughness(NamedTuple):
     edge: np.ndarray  # -1 or 1 for the side on which the support ends here, else 0
     gap: np.ndarray  # to that edge
     reach: np.ndarray
+
+    @property
+    def is_rough(self) -> np.ndarray:
+        return self.is_kink | (self.edge != 0)
 
 
 class _Sample(NamedTuple):
@@ -49,27 +53,26 @@ def roughness(problems: Problems, solution: Solution, is_stuck: np.ndarray) -> R
     i, j = np.nonzero(~problems.held & (problems.lower < point.x) & (point.x < problems.upper))
     lines, x = problems[i], point.x[i]
     axis = np.eye(x.shape[1])[j]
-    span = np.maximum(
-        np.abs(point.x), 1 / np.sqrt(np.where(solution.sharpest > 0, solution.sharpest, 1))
-    )
+    width = 1 / np.sqrt(np.where(solution.sharpest > 0, solution.sharpest, 1))
+    span = np.maximum(np.abs(point.x), width)[i, j]
     (down, ends_down), (up, ends_up) = (
-        _reach(lines, x, point.value[i], side * axis, np.maximum(span[i, j], 1.0))
-        for side in _SIDES
+        _reach(lines, x, point.value[i], side * axis, np.maximum(span, 1.0)) for side in _SIDES
     )
     near, far = np.minimum(down, up), np.maximum(down, up)
     side = np.where(ends_down & ends_up, np.where(down < up, -1, 1), 1 * ends_up - 1 * ends_down)
     gap = np.where(side < 0, down, up)
     is_touching = (gap < 1e-3 * far) | (gap < 1e3 * EPSILON * np.abs(point.x[i, j]))
     edge = side * (is_touching & is_stuck[i])
+
+    # Look for kinks over the whole reach, or half way to where the support ends; then close by.
+    low, high = -down * np.where(ends_down, 0.5, 1), up * np.where(ends_up, 0.5, 1)
     is_kink = np.zeros(len(i), bool)
     for share, wanted in ((1.0, True), (1e-2, is_stuck[i])):
-        k = np.flatnonzero((edge == 0) & np.isfinite(far) & ~is_kink & wanted)
-        if k.size:
-            low = -share * down[k] * np.where(ends_down[k], 0.5, 1)
-            high = share * up[k] * np.where(ends_up[k], 0.5, 1)
-            is_kink[k] = _breaks_between(lines[k], x[k], axis[k], low, high)
+        if (k := np.flatnonzero((edge == 0) & np.isfinite(far) & ~is_kink & wanted)).size:
+            is_kink[k] = _breaks_between(lines[k], x[k], axis[k], share * low[k], share * high[k])
+
     found = Roughness(np.zeros(point.x.shape, bool), *np.zeros((3, *point.x.shape)))
-    reach = np.where(np.isfinite(far), far, np.where(np.isfinite(near), near, span[i, j]))
+    reach = np.where(np.isfinite(far), far, np.where(np.isfinite(near), near, span))
     for field, values in zip(found, (is_kink, edge, gap, reach), strict=True):
         field[i, j] = values
     return found
@@ -124,9 +127,16 @@ def _breaks_between(
         if (k := np.flatnonzero(breaks)).size:
             point = lines[k].at(x[k] + end[k, None] * axis[k])
             breaks[k] = rounding_noise(lines[k], point, axis[k] != 0) < 1e-4
-    if not (k := np.flatnonzero(breaks)).size:
-        return breaks
-    lines, x, axis, a, middle, b = lines[k], x[k], axis[k], take(a, k), take(middle, k), take(b, k)
+    if (k := np.flatnonzero(breaks)).size:
+        close_up = _zoomed(lines[k], x[k], axis[k], take(a, k), take(middle, k), take(b, k))
+        breaks[k] = _mismatch(*close_up) > _MISMATCH
+    return breaks
+
+
+def _zoomed(
+    lines: Problems, x: np.ndarray, axis: np.ndarray, a: _Sample, middle: _Sample, b: _Sample
+) -> tuple[_Sample, _Sample, _Sample]:
+    """The ends and middle of a short interval, reached by keeping the rougher half each time."""
 
     def unexplained(a: _Sample, b: _Sample) -> np.ndarray:
         width = b.offset - a.offset
@@ -138,44 +148,7 @@ def _breaks_between(
         a = _Sample(*np.where(is_left, a, middle))
         b = _Sample(*np.where(is_left, middle, b))
         middle = _sample(lines, x, axis, (a.offset + b.offset) / 2)
-    breaks[k] = _mismatch(a, middle, b) > _MISMATCH
-    return breaks
-
-
-def poles(problems: Problems, point: Point, edge: np.ndarray, gap: np.ndarray) -> np.ndarray:
-    """-1 or 1 for each coordinate along which the value rises without limit, else 0.
-
-    Such a coordinate has been followed as far as float64 allows: to an `edge`, a bound or a
-    huge value. Each hundredfold retreat from there then loses about the same amount.
-    """
-    x, free = point.x, ~problems.held
-    below, above = x - problems.lower, problems.upper - x
-    is_blurred = resolution(point, free) > BLURRED
-    to_bound = np.where(below < above, -1.0, 1.0)
-    side = np.where(
-        edge != 0, edge, np.where(is_blurred[:, None], to_bound, np.sign(point.gradient))
-    )
-    gap = np.where(
-        edge != 0, np.maximum(gap, EPSILON * np.abs(x)), np.where(side < 0, below, above)
-    )
-    is_rising = np.abs(point.gradient) * np.where(np.isinf(gap), np.abs(x), gap) > 1e-2
-    i, j = np.nonzero(free & (gap > 0) & (is_rising | (is_blurred[:, None] & np.isfinite(gap))))
-    found = np.zeros(x.shape)
-    if not i.size:
-        return found
-    points = []
-    for factor in (1e1, 1e3, 1e5, 1e-1):
-        back = np.where(np.isinf(gap), x / factor, x - side * gap * factor)
-        moved = np.where(np.arange(x.shape[1]) == j[:, None], back[i], x[i])
-        points.append(problems[i].at(np.clip(moved, problems.lower, problems.upper)))
-    first, second = points[0].value - points[1].value, points[1].value - points[2].value
-    is_steady = (first > 1e-2) & (second > 0.3 * first) & (second < 10 * first)
-    # An ordinary scale also loses steadily as it grows. The one at fault is the one that blurs.
-    sharpness = (free[i] * x[i] ** 2 * np.abs(diagonal(points[2].information))).sum(1)
-    clears = EPSILON**2 * sharpness < 1e-4 * resolution(point, free)[i]
-    never_turns = (points[3].value > point.value[i]) | (points[3].value == -np.inf)
-    found[i, j] = side[i, j] * (is_steady & np.where(is_blurred[i], clears, never_turns))
-    return found
+    return a, middle, b
 
 
 def leans_on_kinks(

@@ -1,5 +1,6 @@
 """Looking for a higher maximum of one problem from other starts."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -53,17 +54,9 @@ def search(
     draw = partial(
         scatter, problems, start=start, context=context, rng=np.random.default_rng(context.seed)
     )
-    budget = count or affordable_starts(problems.objective.cost, start.shape[1])
-    if count is None:
-        budget *= 1 if first.is_maximum[0] else 4
-        is_final = first.worst[0] == Cause.RUNAWAY or (
-            context.is_capped and not first.is_maximum[0]
-        )
-        if budget < 3 or is_final or problems.held.all():
-            return first, []
-        may_be_concave = first.is_maximum[0] and first.worst[0] != Cause.BOUND
-        if may_be_concave and _looks_concave(problems, first.point, draw(first, count=_SCREEN)):
-            return first, []
+    budget = count or _automatic_budget(problems, first, context, partial(draw, first))
+    if not budget:
+        return first, []
     if first.worst[0] != Cause.NONE and not _is_clean(problems, first.point)[0]:
         # Its value is rounding error, and must not be a bar for the others to clear.
         first = first._replace(point=first.point._replace(value=problems.values(start)))
@@ -75,16 +68,34 @@ def search(
         solutions = _climb(problems, best, start, draw(best, count=wanted), context)
         before, known = best, len(_distinct(peaks))
         best = _contest(problems, best, start, solutions, context, peaks)
-        is_elsewhere = np.abs(solutions.point.value - best.point.value) > _TIE
-        is_rugged = (
-            is_elsewhere
-            & (solutions.ending != Ending.KNOWN)
-            & (solutions.ending != Ending.NOT_FINITE)
-        ).sum() > 1
         is_new = best is not before or len(_distinct(peaks)) > known
-        if best.is_maximum[0] and not is_new and not (is_rugged and wanted == _ROUNDS[0]):
+        is_promising = is_new or (wanted == _ROUNDS[0] and _is_rugged(solutions, best))
+        if best.is_maximum[0] and not is_promising:
             break
     return best, _rivals(best, peaks)
+
+
+def _automatic_budget(
+    problems: Problems, first: Verdict, context: Context, draw: Callable[..., np.ndarray]
+) -> int:
+    """How many more starts are worth their cost."""
+    is_maximum = first.is_maximum[0]
+    budget = affordable_starts(problems.objective.cost, problems.held.shape[1])
+    budget *= 1 if is_maximum else 4
+    is_final = first.worst[0] == Cause.RUNAWAY or (context.is_capped and not is_maximum)
+    if budget < 3 or is_final or problems.held.all():
+        return 0
+    may_be_concave = is_maximum and first.worst[0] != Cause.BOUND
+    if may_be_concave and _looks_concave(problems, first.point, draw(count=_SCREEN)):
+        return 0
+    return budget
+
+
+def _is_rugged(solutions: Solution, best: Verdict) -> bool:
+    """Whether several climbs ended somewhere other than at `best`."""
+    is_elsewhere = np.abs(solutions.point.value - best.point.value) > _TIE
+    has_climbed = ~np.isin(solutions.ending, (Ending.KNOWN, Ending.NOT_FINITE))
+    return bool((is_elsewhere & has_climbed).sum() > 1)
 
 
 def settle(
@@ -147,20 +158,28 @@ def _contest(
     is_regular[is_regular] = _is_clean(many[is_regular], take(point, is_regular))
     for i in np.flatnonzero(is_regular):
         peaks.append(Rival(_LOWER, point.x[i], point.value[i]))
-    top = point.value[is_regular].max(initial=-np.inf)
-    bar = best.point.value[0] if best.worst[0] < Cause.POLE else -np.inf
-    candidates = []
-    if is_regular.any() and top > bar - _TIE:
-        tied = np.flatnonzero(is_regular & (point.value > top - _TIE))
-        candidates.append(tied[_remoteness(point.x[tied], start).argmin()])
-    is_higher = ~is_regular & (point.value > max(top, bar) + 10 * _TIE)
-    is_higher &= (solutions.decrement < 1e-3) | (best.worst[0] != Cause.NONE)
-    for i in [*candidates, *np.flatnonzero(is_higher)[:2]]:
+    for i in _challengers(best, start, solutions, is_regular):
         other = diagnose(problems, take(solutions, [i]), start, context)
         if _is_clean(problems, other.point)[0]:
             peaks.extend(_peak(_IRREGULAR, other, Cause.BOUND, Cause.DIVERGING))
             best = other if _is_better(other, best, start) else best
     return best
+
+
+def _challengers(
+    best: Verdict, start: np.ndarray, solutions: Solution, is_regular: np.ndarray
+) -> list[int]:
+    """The solutions worth a diagnosis: the highest regular one, and up to two above it."""
+    point = solutions.point
+    top = point.value[is_regular].max(initial=-np.inf)
+    bar = best.point.value[0] if best.worst[0] < Cause.POLE else -np.inf
+    chosen = []
+    if is_regular.any() and top > bar - _TIE:
+        tied = np.flatnonzero(is_regular & (point.value > top - _TIE))
+        chosen.append(tied[_remoteness(point.x[tied], start).argmin()])
+    is_higher = ~is_regular & (point.value > max(top, bar) + 10 * _TIE)
+    is_higher &= (solutions.decrement < 1e-3) | (best.worst[0] != Cause.NONE)
+    return [*chosen, *np.flatnonzero(is_higher)[:2]]
 
 
 def _is_clean(problems: Problems, point: Point) -> np.ndarray:

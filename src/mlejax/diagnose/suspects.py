@@ -17,7 +17,7 @@ from mlejax.solve.quadratic import diagonal
 
 def suspects(problems: Problems, point: Point, certificate: Certificate) -> np.ndarray:
     """One coordinate for each direction whose curvature is absent or still changing."""
-    model, size = certificate.model, point.x.shape[1]
+    model = certificate.model
     is_flat = model.is_null | (model.curvatures <= 0)
     # With these curvatures the flat directions have zero length, and do not blur the rest.
     curved = certificate._replace(
@@ -25,25 +25,30 @@ def suspects(problems: Problems, point: Point, certificate: Certificate) -> np.n
     )
     step = curved.model.step(curved.model.newton)
     change = np.nan_to_num(departure(problems, point, curved, step).information, posinf=0, neginf=0)
-    change[:, range(size), range(size)] += is_flat
-    amounts, turns = np.linalg.eigh(change)
+    amounts, turns = np.linalg.eigh(change + is_flat[:, None] * np.eye(step.shape[1]))
     directions = np.where(is_flat[:, None], model.directions, curved.root) @ turns
     chosen = _pivots(directions * own_scale(point)[..., None], np.abs(amounts) > STEADY)
 
+    # Failing that, the coordinate that the step would take furthest towards its bound.
     margin = np.minimum(point.x - problems.lower, problems.upper - point.x)
     crossing = np.where(certificate.free, np.abs(step) / margin, 0.0)
     i = np.flatnonzero(~chosen.any(1) & (crossing.max(1) > 0.1))
     chosen[i, crossing[i].argmax(1)] = True
 
     if (i := np.flatnonzero(~chosen.any(1))).size:
-        here, own = take(point, i), take(certificate, i)
-        stray = departure(problems[i], here, own, probe_step(own, PROBE))
-        amounts = np.abs(diagonal(stray.information)) + np.abs(stray.gradient) / PROBE
-        amounts = np.where(np.isfinite(amounts).all(1)[:, None], amounts, 1 / own.model.curvatures)
-        directions = own.root * own_scale(here)[..., None]
-        amounts = amounts * directions.any(1)
-        chosen[i] = _pivots(directions, np.arange(size) == amounts.argmax(1)[:, None])
+        chosen[i] = _least_quadratic(problems[i], take(point, i), take(certificate, i))
     return chosen & certificate.free
+
+
+def _least_quadratic(problems: Problems, point: Point, certificate: Certificate) -> np.ndarray:
+    """A coordinate for the direction in which the certificate's own probe strays most."""
+    stray = departure(problems, point, certificate, probe_step(certificate, PROBE))
+    amounts = np.abs(diagonal(stray.information)) + np.abs(stray.gradient) / PROBE
+    is_finite = np.isfinite(amounts).all(1)
+    amounts = np.where(is_finite[:, None], amounts, 1 / certificate.model.curvatures)
+    directions = certificate.root * own_scale(point)[..., None]
+    worst = (amounts * directions.any(1)).argmax(1)
+    return _pivots(directions, np.arange(amounts.shape[1]) == worst[:, None])
 
 
 def _pivots(directions: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -23,6 +23,23 @@ class Trial(NamedTuple):
     radius: np.ndarray  # for the next step
 
 
+class _Plan(NamedTuple):
+    """A step in the model's coordinates, and what the model expects of it."""
+
+    u: np.ndarray
+    length: np.ndarray
+    predicted: np.ndarray  # gain
+    is_full: np.ndarray  # the radius did not shorten it
+    is_newton: np.ndarray
+    noise: np.ndarray  # the rounding to expect in a change of value
+
+
+class _Arrival(NamedTuple):
+    point: Point
+    slopes: np.ndarray  # along the model's directions
+    is_corrected: np.ndarray
+
+
 def resolution(point: Point, free: np.ndarray) -> np.ndarray:
     """The decrement that comes from merely rounding each coordinate to float64."""
     return (free * (EPSILON * point.x) ** 2 * np.abs(diagonal(point.information))).sum(1)
@@ -36,28 +53,53 @@ def faint_gain(point: Point) -> np.ndarray:
 def try_step(
     problems: Problems, here: Point, model: Quadratic, path: Chart, radius: np.ndarray
 ) -> Trial:
+    plan = _planned(problems, here, model, path, radius)
+    arrival = _follow_valley(problems, here, model, path, plan)
+    gain, predicted = arrival.point.value - here.value, plan.predicted
+    is_faint = predicted < np.maximum(faint_gain(here), 10 * plan.noise)
+    is_credible = _is_credible(here, model, plan, arrival)
+    is_accepted = np.where(is_faint, is_credible, gain > 1e-3 * predicted)
+    is_accepted &= (arrival.point.x != here.x).any(1)
+    return Trial(
+        arrival.point,
+        model.step(plan.u),
+        is_accepted,
+        plan.is_newton,
+        falls_short=plan.is_full & (gain > 1.15 * predicted),
+        is_faint=(is_faint & (np.abs(gain) < faint_gain(here))) | ~(predicted > 1e-30),
+        radius=_next_radius(radius, plan, gain, is_accepted),
+    )
+
+
+def _planned(
+    problems: Problems, here: Point, model: Quadratic, path: Chart, radius: np.ndarray
+) -> _Plan:
     u = _within(model, radius)
     longest = np.abs(model.step(u) * path.is_curved).max(1, keepdims=True)
     u = u / np.maximum(longest / LONGEST_CURVED_STEP, 1.0)
-    length, predicted, decrement = np.linalg.norm(u, axis=1), model.gain(u), model.decrement
-    is_full = predicted > 0.4999 * decrement
-    is_newton = model.is_concave & is_full
-    point = problems.at(moved(here.x, path, model.step(u)))
-    slopes = _slopes(problems, point, model, path)
+    predicted = model.gain(u)
+    is_full = predicted > 0.4999 * model.decrement
     noise = 20 * EPSILON * np.abs(here.value)
     noise += 2 * np.sqrt(np.minimum(resolution(here, ~problems.held), 1e-3))
-    is_faint = predicted < np.maximum(faint_gain(here), 10 * noise)
+    length = np.linalg.norm(u, axis=1)
+    return _Plan(u, length, predicted, is_full, model.is_concave & is_full, noise)
 
-    # A straight step leaves a curved valley. The slope that it meets shows the way back.
-    stiffness = np.abs(model.curvatures) + (100 * predicted / length**2)[:, None]
-    is_corrected = np.zeros(len(u), bool)
-    k, bent = np.flatnonzero((predicted > 100 * noise) & (point.value > -np.inf)), u.copy()
+
+def _follow_valley(
+    problems: Problems, here: Point, model: Quadratic, path: Chart, plan: _Plan
+) -> _Arrival:
+    """Take the step. Where it leaves a curved valley, the slope that it meets leads back."""
+    point = problems.at(moved(here.x, path, model.step(plan.u)))
+    slopes = _slopes(problems, point, model, path)
+    stiffness = np.abs(model.curvatures) + (100 * plan.predicted / plan.length**2)[:, None]
+    is_corrected, bent = np.zeros(len(plan.u), bool), plan.u.copy()
+    k = np.flatnonzero((plan.predicted > 100 * plan.noise) & (point.value > -np.inf))
     for _ in range(_CORRECTIONS):
-        correction = (slopes - model.slopes + model.curvatures * u) / stiffness
-        loss = predicted - (point.value - here.value)
-        is_worth = (loss > 0.25 * predicted) & ((correction * slopes).sum(1) > 0.2 * loss)
-        k = k[(is_worth & (np.linalg.norm(correction, axis=1) < 0.5 * length))[k]]
-        if not k.size:
+        correction = (slopes - model.slopes + model.curvatures * plan.u) / stiffness
+        loss = plan.predicted - (point.value - here.value)
+        is_worth = (loss > 0.25 * plan.predicted) & ((correction * slopes).sum(1) > 0.2 * loss)
+        is_short = np.linalg.norm(correction, axis=1) < 0.5 * plan.length
+        if not (k := k[(is_worth & is_short)[k]]).size:
             break
         bent += correction
         other = problems[k].at(moved(here.x[k], take(path, k), take(model, k).step(bent[k])))
@@ -65,30 +107,32 @@ def try_step(
         k = k[is_better]
         put(point, k, take(other, is_better))
         slopes, is_corrected[k] = _slopes(problems, point, model, path), True
+    return _Arrival(point, slopes, is_corrected)
 
-    gain = point.value - here.value
-    # A faint gain is believed only if the slopes at both ends bear it out.
-    expected = np.where(is_corrected, predicted, ((model.slopes + slopes) * u).sum(1) / 2)
-    agrees = np.abs(gain - expected) < np.where(is_corrected, 0.8, 0.35) * predicted + noise
-    is_credible = agrees & (expected > 0.05 * predicted) & (expected < 2.5 * predicted)
-    is_credible &= (predicted > noise) | is_newton
-    contracts = model._replace(slopes=slopes).decrement < 0.02 * decrement + 3 * noise**2
-    is_credible |= is_newton & contracts & (np.abs(gain) < faint_gain(here) + 5 * noise)
-    is_accepted = np.where(is_faint, is_credible, gain > 1e-3 * predicted)
-    is_accepted &= (point.x != here.x).any(1)
 
-    ratio = np.where(predicted < 10 * noise, 1.0, gain / predicted)
-    kept = np.maximum(np.where(np.isinf(radius), length, radius), (ratio > 0.75) * 3 * length)
-    cut = np.where(is_accepted, 0.5, np.where(gain > -100 * predicted, 0.3, 0.1)) * length
-    return Trial(
-        point,
-        model.step(u),
-        is_accepted,
-        is_newton,
-        falls_short=is_full & (gain > 1.15 * predicted),
-        is_faint=is_faint & (np.abs(gain) < faint_gain(here)) | ~(predicted > 1e-30),
-        radius=np.where(is_accepted & (ratio > 0.25), kept, cut),
-    )
+def _is_credible(here: Point, model: Quadratic, plan: _Plan, arrival: _Arrival) -> np.ndarray:
+    """A faint gain is believed only if the slopes at both ends bear it out."""
+    gain, predicted, noise = arrival.point.value - here.value, plan.predicted, plan.noise
+    trapezium = ((model.slopes + arrival.slopes) * plan.u).sum(1) / 2
+    expected = np.where(arrival.is_corrected, predicted, trapezium)
+    slack = np.where(arrival.is_corrected, 0.8, 0.35) * predicted + noise
+    agrees = np.abs(gain - expected) < slack
+    agrees &= (expected > 0.05 * predicted) & (expected < 2.5 * predicted)
+    agrees &= (predicted > noise) | plan.is_newton
+    # Where the value says nothing at all, a Newton step proves itself by killing the slope.
+    left = model._replace(slopes=arrival.slopes).decrement
+    contracts = plan.is_newton & (left < 0.02 * model.decrement + 3 * noise**2)
+    return agrees | (contracts & (np.abs(gain) < faint_gain(here) + 5 * noise))
+
+
+def _next_radius(
+    radius: np.ndarray, plan: _Plan, gain: np.ndarray, is_accepted: np.ndarray
+) -> np.ndarray:
+    ratio = np.where(plan.predicted < 10 * plan.noise, 1.0, gain / plan.predicted)
+    present = np.where(np.isinf(radius), plan.length, radius)
+    kept = np.maximum(present, (ratio > 0.75) * 3 * plan.length)
+    cut = np.where(is_accepted, 0.5, np.where(gain > -100 * plan.predicted, 0.3, 0.1))
+    return np.where(is_accepted & (ratio > 0.25), kept, cut * plan.length)
 
 
 def _slopes(problems: Problems, point: Point, model: Quadratic, path: Chart) -> np.ndarray:

@@ -1,0 +1,88 @@
+"""The state of one round of diagnosis, which the probes share."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mlejax.diagnose.verdict import Cause, Context, Verdict, blank_verdict
+from mlejax.evaluate.objective import Point
+from mlejax.solve.certificate import PROBE, Certificate, certify, own_scale
+from mlejax.solve.newton import newton
+from mlejax.solve.problem import Ending, Problems, Solution, put, take
+
+NEARLY_STATIONARY = 1e-3
+
+
+class Case:
+    """Problems stay `is_open` until they are explained. Methods take their positions, `i`."""
+
+    def __init__(
+        self,
+        problems: Problems,
+        solution: Solution,
+        start: np.ndarray,
+        context: Context,
+        certificate: Certificate | None,
+    ) -> None:
+        count = len(start)
+        self.problems, self.start, self.context = problems, start, context
+        self.settings = replace(context.settings, observe=None)
+        self.solution = take(solution, np.arange(count))
+        self.point = self.solution.point
+        self.certificate = certificate or certify(problems, self.point, self.settings.tol)
+        self.verdict = blank_verdict(context.layout, self.point, np.empty(0))
+        self.held = np.zeros_like(problems.held)  # by the diagnosis
+        self.is_open = np.ones(count, bool)
+        self.has_higher, self.higher = np.zeros(count, bool), self.point.x.copy()
+
+    @property
+    def is_unexplained(self) -> np.ndarray:
+        return self.is_open & ~self.certificate.is_regular
+
+    @property
+    def is_stuck(self) -> np.ndarray:
+        """Whether the solver stopped with more slope left than noise would account for."""
+        has_stopped = np.isin(self.solution.ending, (Ending.STALLED, Ending.EXHAUSTED))
+        is_noise = self.solution.decrement < NEARLY_STATIONARY
+        return self.is_unexplained & has_stopped & ~is_noise
+
+    def hold(self, i: np.ndarray, held: np.ndarray, probe: float = PROBE) -> None:
+        """Solve and certify again with exactly the coordinates `held`."""
+        self.held[i] = held
+        problems = self.problems[i].holding(held)
+        again = newton(problems, take(self.point, i), self.settings)
+        put(self.point, i, again.point)
+        self.solution.ending[i], self.solution.decrement[i] = again.ending, again.decrement
+        put(self.certificate, i, certify(problems, again.point, self.settings.tol, probe))
+
+    def blame(self, i: np.ndarray, coordinates: np.ndarray, cause: Cause) -> None:
+        """Blame the nonzero `coordinates`, whose signs say where they are heading."""
+        placed = self.context.at_homes(np.sign(1.0 * coordinates))
+        self.verdict.blame(i, placed != 0, cause, placed)
+
+    def close(self, i: np.ndarray, coordinates: np.ndarray, cause: Cause) -> None:
+        self.blame(i, coordinates, cause)
+        self.is_open[i] = False
+
+    def give_up(self, i: np.ndarray, cause: Cause) -> None:
+        self.close(i, furthest(self.problems[i], take(self.point, i)), cause)
+
+    def resume(self, i: np.ndarray, x: np.ndarray) -> None:
+        """Leave these problems to another round, which starts from the higher points `x`."""
+        self.has_higher[i], self.higher[i], self.is_open[i] = True, x, False
+
+    def finished(self) -> Verdict:
+        x, problems = self.point.x, self.problems
+        outward = np.where(problems.held, 0, 1 * (x >= problems.upper) - 1 * (x <= problems.lower))
+        self.blame(np.arange(len(x)), outward * self.is_open[:, None], Cause.BOUND)
+        return self.verdict._replace(
+            covariance=self.certificate.covariance,
+            iterations=self.solution.iterations,
+            decrement=self.solution.decrement,
+        )
+
+
+def furthest(problems: Problems, point: Point) -> np.ndarray:
+    """The sign of the slope for the coordinates that are furthest from a maximum, else 0."""
+    pull = np.where(problems.held, 0.0, point.gradient / own_scale(point) + 1e-300)
+    return np.sign(pull) * (np.abs(pull) >= 0.01 * np.abs(pull).max(1, keepdims=True))

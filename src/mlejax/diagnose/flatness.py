@@ -1,0 +1,138 @@
+"""Explaining a failed certificate by flatness: a ridge, or a slope that runs to infinity.
+
+Suspect coordinates are held until the rest have a regular maximum. Then each suspect's profile
+is followed both ways. Arrays here have one entry for each suspect.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mlejax.diagnose.case import Case
+from mlejax.diagnose.ladders import Ladder, climb_ladders
+from mlejax.diagnose.suspects import suspects, weakly_pressed
+from mlejax.diagnose.verdict import Cause
+from mlejax.solve.certificate import NOISE_LIMITED
+from mlejax.solve.problem import take
+from mlejax.solve.quadratic import diagonal
+
+_HOLDING_ROUNDS = 12
+
+
+class _Profile(NamedTuple):
+    """What the two ladders of each suspect show together."""
+
+    is_identified: np.ndarray  # it falls on both sides
+    is_one_sided: np.ndarray  # it falls on one side only, and the suspect is not on a bound
+    side: np.ndarray  # -1 or 1: the flat side
+    ahead: Ladder  # on that side
+    behind: Ladder
+
+
+def probe_flatness(case: Case) -> None:
+    rough = case.held.copy()
+    _hold_until_regular(case)
+    on_bound = ~case.certificate.free & ~case.problems.held & ~case.held
+    suspected = (case.held & ~rough) | weakly_pressed(case.point, on_bound)
+    if not (i := np.flatnonzero(case.is_open & suspected.any(1))).size:
+        return
+    given = case.problems[i].holding(rough[i]), take(case.solution, i)
+    details = take(case.certificate, i).covariance, case.start[i], suspected[i]
+    down, up = (climb_ladders(*given, *details, side, case.settings) for side in (-1, 1))
+    row, j = np.nonzero(suspected[i])
+    owner = i[row]
+    profile = _profile(case, owner, j, down, up)
+    _resume_from_rises(case, owner, down, up)
+    _release_identified(case, owner, j, profile.is_identified)
+    _blame_flat(case, owner, j, profile)
+
+
+def _hold_until_regular(case: Case) -> None:
+    for _ in range(_HOLDING_ROUNDS):
+        if not (i := np.flatnonzero(case.is_unexplained)).size:
+            return
+        problems = case.problems[i].holding(case.held[i])
+        more = suspects(problems, take(case.point, i), take(case.certificate, i))
+        case.hold(i, case.held[i] | more)
+    case.give_up(np.flatnonzero(case.is_unexplained), Cause.STALLED)
+
+
+def _profile(case: Case, owner: np.ndarray, j: np.ndarray, down: Ladder, up: Ladder) -> _Profile:
+    # A ladder cannot leave the bounds, so that side neither falls nor is level.
+    own = case.point.x[owner, j]
+    at_lower, at_upper = own <= case.problems.lower[j], own >= case.problems.upper[j]
+    flat_down, flat_up = ~down.falls & ~at_lower, ~up.falls & ~at_upper
+    level_down, level_up = down.starts_level & ~at_lower, up.starts_level & ~at_upper
+    is_up = flat_up | (~flat_down & level_up)
+    return _Profile(
+        is_identified=~(flat_down | flat_up | level_down | level_up),
+        is_one_sided=(flat_down != flat_up) & ~at_lower & ~at_upper,
+        side=np.where(is_up, 1, -1),
+        ahead=_either(is_up, up, down),
+        behind=_either(is_up, down, up),
+    )
+
+
+def _either(is_first: np.ndarray, first: Ladder, second: Ladder) -> Ladder:
+    return Ladder(*(np.where(is_first, a.T, b.T).T for a, b in zip(first, second, strict=True)))
+
+
+def _resume_from_rises(case: Case, owner: np.ndarray, down: Ladder, up: Ladder) -> None:
+    rise = np.maximum(down.rise, up.rise)
+    highest_last = np.argsort(rise)[np.sort(rise) > 0]
+    higher = _either(up.rise > down.rise, up, down).last
+    case.resume(owner[highest_last], higher[highest_last])
+
+
+def _release_identified(
+    case: Case, owner: np.ndarray, j: np.ndarray, is_identified: np.ndarray
+) -> None:
+    """Free suspects whose profile falls on both sides, if a closer look certifies them."""
+    released = np.zeros_like(case.held)
+    released[owner, j] = is_identified & case.held[owner, j] & case.is_open[owner]
+    before, i = case.held.copy(), np.flatnonzero(released.any(1))
+    # A short probe suits curvature that changes quickly, and a long one a noisy function.
+    for probe in (1e-7, 1e-2):
+        if not i.size:
+            return
+        case.hold(i, before[i] & ~released[i], probe)
+        i = i[~case.certificate.is_regular[i]]
+    if i.size:
+        case.give_up(i[case.solution.decrement[i] > 100 * NOISE_LIMITED], Cause.STALLED)
+        case.hold(i, before[i])
+        case.blame(i, released[i], Cause.SINGULAR)
+
+
+def _blame_flat(case: Case, owner: np.ndarray, j: np.ndarray, profile: _Profile) -> None:
+    """Tell ridges from runs to a bound or to infinity, and name the values that take part."""
+    shift, moves = _natural_shift(case, owner, profile)
+    home = np.arange(shift.shape[1]) == case.context.layout.homes[j, None]
+    # A ridge may end on one side, where the values that make up for the suspect meet a bound.
+    is_ridge = (moves & ~home).any(1) & profile.behind.starts_level & ~profile.behind.is_gradual
+    runs_off = profile.is_one_sided & ~is_ridge
+    is_flat = ~profile.is_identified & ~runs_off
+    moves |= home & ~moves.any(1, keepdims=True)
+    limit = np.where(profile.side > 0, case.problems.upper[j], case.problems.lower[j])
+    meets_bound = np.isfinite(limit)
+    stays_finite = meets_bound[:, None] & (home | (np.abs(shift) < 1e-6))
+    for chosen, named, cause in (
+        (is_flat, moves, Cause.FLAT),
+        (runs_off & meets_bound, home, Cause.BOUND),
+        (runs_off, moves & ~stays_finite, Cause.DIVERGING),
+    ):
+        chosen = chosen & case.is_open[owner]
+        case.verdict.blame(owner[chosen], named[chosen], cause, shift[chosen])
+    np.add.at(case.verdict.redundant, owner, is_flat)
+    case.verdict.retreat[owner[runs_off]] = profile.behind.last[runs_off]
+
+
+def _natural_shift(
+    case: Case, owner: np.ndarray, profile: _Profile
+) -> tuple[np.ndarray, np.ndarray]:
+    """How the natural values change along the flat side, and which changes are appreciable."""
+    layout, x = case.context.layout, case.point.x[owner]
+    values = layout.natural(x)
+    shift = layout.natural(profile.ahead.level) - values
+    covariance = layout.natural_covariance(x, take(case.certificate, owner).covariance)
+    moves = np.abs(shift) > 1e-2 * np.sqrt(diagonal(covariance)) + 1e-6 * np.abs(values)
+    return np.where(shift == 0, profile.side[:, None], shift), moves

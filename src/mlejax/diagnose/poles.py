@@ -1,0 +1,54 @@
+"""Recognising a likelihood that rises without limit, but only as fast as a logarithm."""
+
+import numpy as np
+
+from mlejax.evaluate.objective import Point
+from mlejax.solve.problem import EPSILON, Problems
+from mlejax.solve.quadratic import diagonal
+from mlejax.solve.steps import BLURRED, resolution
+
+
+def poles(problems: Problems, point: Point, edge: np.ndarray, gap: np.ndarray) -> np.ndarray:
+    """-1 or 1 for each coordinate along which the value rises without limit, else 0.
+
+    Such a coordinate has been followed as far as float64 allows: to an `edge`, a bound or a
+    huge value. Each hundredfold retreat from there then loses about the same amount.
+    """
+    x, free = point.x, ~problems.held
+    blur = resolution(point, free)
+    is_blurred = blur > BLURRED
+    side, gap = _heading(problems, point, edge, gap, is_blurred)
+    is_rising = np.abs(point.gradient) * np.where(np.isinf(gap), np.abs(x), gap) > 1e-2
+    i, j = np.nonzero(free & (gap > 0) & (is_rising | (is_blurred[:, None] & np.isfinite(gap))))
+    found = np.zeros(x.shape)
+    if not i.size:
+        return found
+
+    def retreated(factor: float) -> Point:
+        back = np.where(np.isinf(gap), x / factor, x - side * gap * factor)
+        moved = np.where(np.arange(x.shape[1]) == j[:, None], back[i], x[i])
+        return problems[i].at(np.clip(moved, problems.lower, problems.upper))
+
+    near, middle, far, ahead = map(retreated, (1e1, 1e3, 1e5, 1e-1))
+    first, second = near.value - middle.value, middle.value - far.value
+    is_steady = (first > 1e-2) & (second > 0.3 * first) & (second < 10 * first)
+    # An ordinary scale also loses steadily as it grows. The one at fault is the one that blurs.
+    sharpness = (free[i] * x[i] ** 2 * np.abs(diagonal(far.information))).sum(1)
+    clears = EPSILON**2 * sharpness < 1e-4 * blur[i]
+    never_turns = (ahead.value > point.value[i]) | (ahead.value == -np.inf)
+    found[i, j] = side[i, j] * (is_steady & np.where(is_blurred[i], clears, never_turns))
+    return found
+
+
+def _heading(
+    problems: Problems, point: Point, edge: np.ndarray, gap: np.ndarray, is_blurred: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The side on which each coordinate would have its pole, and how far off that would be."""
+    below, above = point.x - problems.lower, problems.upper - point.x
+    to_bound = np.where(below < above, -1.0, 1.0)
+    side = np.where(is_blurred[:, None], to_bound, np.sign(point.gradient))
+    to_edge = np.maximum(gap, EPSILON * np.abs(point.x))
+    return (
+        np.where(edge != 0, edge, side),
+        np.where(edge != 0, to_edge, np.where(side < 0, below, above)),
+    )
