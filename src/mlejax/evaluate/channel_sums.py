@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.evaluate.blocks import poison
 from mlejax.evaluate.designs import (
     TILE,
     Design,
@@ -65,6 +64,12 @@ class Pass:
         ]
 
     @cached_property
+    def has_plain_designs(self) -> bool:
+        """Whether each channel is a scalar or one of `matrices` times its coefficients."""
+        owners = zip(self.channels.owners, self.matrices, strict=True)
+        return all(source.design is None or at is not None for source, at in owners)
+
+    @cached_property
     def read(self) -> list[int]:
         """The columns that the row program reads other than through a design."""
         return [i for i, slot in enumerate(self.slots) if slot in self.channels.row.inputs]
@@ -72,15 +77,14 @@ class Pass:
 
 def suits_blas(plan: Pass, columns: Sequence[np.ndarray]) -> bool:
     """BLAS wins on wide products, and on matrices that JAX would have to transpose."""
-    for source, at in zip(plan.channels.owners, plan.matrices, strict=True):
-        if source.design is not None and at is None:
-            return False
+    if not plan.has_plain_designs:
+        return False
     matrices = [columns[at] for at in plan.matrices if at is not None]
     is_wide = plan.channels.edges[-1] >= _WIDE and plan.kind not in ("gradient", "slope")
     return any(is_wide or not matrix.flags.c_contiguous for matrix in matrices)
 
 
-def _row_results(
+def row_results(
     plan: Pass, values: Sequence[Any], given: dict[int, Any], weights: jax.Array, has_zeros: bool
 ) -> tuple[Any, list[Any], list[Any]]:
     """The rows' terms, slopes and entries of the matrix; and NaN in the first for bad data."""
@@ -103,7 +107,11 @@ def _row_results(
     for i, slot in enumerate(plan.slots):
         if plan.checked[i] and i not in plan.matrices:
             watched.append(given[slot])
-    return term + poison(watched), slopes, entries
+    for array in watched:
+        if array.dtype.kind == "f":
+            flags = jnp.where(jnp.abs(array) < np.inf, 0.0, jnp.nan)
+            term += flags.reshape(plan.size, -1).sum(1) if flags.ndim > 1 else flags
+    return term, slopes, entries
 
 
 def compiled_sums(
@@ -144,7 +152,7 @@ def _tile_sums(
     columns, weights = opened(block, plan.size, offset)
     given = dict(zip(plan.channels.fixed, [*fixed_links, *columns], strict=True))
     designs, values = _designs(plan, coefficients, fixed_links, columns)
-    term, slopes, entries = _row_results(plan, values, given, weights, block.weights is not None)
+    term, slopes, entries = row_results(plan, values, given, weights, block.weights is not None)
     results = [0.0 if plan.kind == "slope" else total(term, weights, on_cpu)]
     results += [
         projected(d, slope, weights, on_cpu) for d, slope in zip(designs, slopes, strict=True)
@@ -188,7 +196,7 @@ def weighted_rows(
     """The compiled middle of `blas_sums`. Whatever meets no matrix is summed here."""
     columns, weights = opened(block, plan.size)
     given = dict(zip(plan.channels.fixed, [*fixed_links, *columns], strict=True))
-    term, slopes, entries = _row_results(plan, values, given, weights, block.weights is not None)
+    term, slopes, entries = row_results(plan, values, given, weights, block.weights is not None)
     owners = [(i,) for i in range(len(values))] + pairs(len(values))
     results = [0.0 if plan.kind == "slope" else weights @ term]
     for channels, result in zip(owners, [*slopes, *entries], strict=False):

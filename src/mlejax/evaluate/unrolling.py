@@ -269,5 +269,7 @@ def elements(array: Any, batch_axes: int) -> list[Any]:
         if batch_axes:
             raise TooLarge
         return [array]
+    if array.ndim == batch_axes:
+        return [array]
     flat = jnp.reshape(array, (*array.shape[:batch_axes], -1))
     return list(jnp.unstack(flat, axis=-1))
