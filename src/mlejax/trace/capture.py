@@ -14,7 +14,7 @@ import numpy as np
 from mlejax.data import widened
 from mlejax.declare.layout import Layout
 from mlejax.errors import InputError
-from mlejax.trace.program import LIBRARY_FOLDERS, Program, bodies, flatten, is_library
+from mlejax.trace.program import LIBRARY_FOLDERS, Program, bodies, calls_user_code, flatten
 
 # JAX remembers the bodies of scan, cond and jit along with the globals that they read.
 # Under a new value of this context it traces them again.
@@ -81,7 +81,7 @@ def capture(
         closed = _trace(function, flat_function, abstract)
     except InputError:
         raise
-    except (TypeError, ValueError, IndexError) as error:
+    except (TypeError, ValueError, IndexError, AttributeError) as error:
         shapes = {label: array.shape for label, array in zip(labels, arrays, strict=True)}
         raise InputError(_explanation(error, shapes, is_shared, layout)) from error
     program, captured = flatten(closed)
@@ -113,7 +113,7 @@ def _own_bodies(closed: Any, in_library: bool) -> Iterator[bool]:
         # fori_loop and map wrap the user's body in a function of JAX's own.
         is_control_flow = eqn.primitive.name in ("scan", "while", "cond")
         for body in bodies(eqn):
-            yield not is_library(body) or (is_control_flow and not in_library)
+            yield calls_user_code(body) or (is_control_flow and not in_library)
             yield from _own_bodies(body, in_library=True)
 
 
@@ -152,7 +152,12 @@ def _explanation(
     for kind, advice in _ADVICE.items():
         if isinstance(error, kind) or isinstance(error.__cause__, kind):
             return f"{opening}. {advice}"
-    message = f"{opening}. {type(error).__name__}: {str(error).strip().splitlines()[0]}"
+    first_line = str(error).strip().partition("\n")[0]
+    message = f"{opening}. {type(error).__name__}: {first_line}"
+    if isinstance(error, AttributeError) and "Tracer" in str(error):
+        message += (
+            "\nParameters and columns reach the function as JAX arrays, not as pandas objects."
+        )
     counts = {
         label: shape[0]
         for (label, shape), is_shared in zip(shapes.items(), shared, strict=True)

@@ -62,7 +62,8 @@ class Channels:
         for op in self.row.ops:
             if widest in op.inputs:
                 size = math.prod(types[widest].shape)
-                return f"`{op.name}`{op.location()} brings {size} numbers into each row other than as X @ b"
+                where = f"`{op.name}`{op.location()}"
+                return f"{where} brings {size} numbers into each row other than as X @ b"
         return "the work on each row is too long to unroll"
 
 

@@ -99,7 +99,12 @@ def _pick(table: jax.Array, index: jax.Array) -> jax.Array:
 
 
 def _is_lookup(op: Op) -> bool:
-    return op.name in _LOOKUPS and op.params.get("mode") != jax.lax.GatherScatterMode.CLIP
+    """A lookup for which the user has not said what an index out of range should give."""
+    fill = op.params.get("fill_value")
+    # Unless told otherwise, `take` fills with NaN or the most negative integer.
+    has_fill = fill is not None and fill > np.iinfo(np.int64).min
+    is_clipped = op.params.get("mode") == jax.lax.GatherScatterMode.CLIP
+    return op.name in _LOOKUPS and not has_fill and not is_clipped
 
 
 def _sizes(name: str, table: tuple[int, ...], params: Mapping[str, Any]) -> list[int]:
@@ -156,12 +161,18 @@ def _wraps_negatives(program: Program, op: Op) -> bool:
 
 def _spoiled(op: Op, table: Any, *rest: Any, strict: bool, **params: Any) -> jax.Array:
     result = op.apply(table, *rest, **params)
-    sizes = np.array(_sizes(op.name, table.shape, params))
-    index = jnp.stack(rest) if op.name == "dynamic_slice" else rest[0]
-    outside = ((index < 0) | (index >= sizes)).any(-1)
+    if not (sizes := _sizes(op.name, table.shape, params)):
+        return result
+    # One component at a time, because the body of a loop cannot take on an array of sizes.
+    parts = rest if op.name == "dynamic_slice" else jnp.unstack(rest[0], axis=-1)
+    too_low = jnp.array([part < 0 for part in parts]).any(0)
+    too_high = jnp.array([part >= size for part, size in zip(parts, sizes, strict=True)]).any(0)
+    outside = too_low | too_high
     if op.name.startswith("scatter"):  # segment_sum documents that negative ids are dropped
-        outside = (index >= sizes).any()
+        outside = too_high.any()
     elif op.name == "gather":
         outside = jnp.expand_dims(outside, params["dimension_numbers"].offset_dims)
-    spoiled = jnp.nan if result.dtype.kind == "f" else ~result
-    return jnp.where(outside, spoiled, result)
+    if result.dtype.kind != "f":
+        return jnp.where(outside, ~result, result)
+    # What `take` has already filled with NaN must change too.
+    return jnp.where(outside, jnp.where(jnp.isnan(result), 0.5, jnp.nan), result)

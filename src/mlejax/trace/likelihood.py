@@ -9,16 +9,19 @@ import numpy as np
 from mlejax.errors import InputError
 from mlejax.trace.capture import Capture
 from mlejax.trace.indices import strict, with_own_row_lookups
-from mlejax.trace.program import CUSTOM_RULES, Op, Program, bodies, flatten, is_library
+from mlejax.trace.program import CUSTOM_RULES, Program, calls_user_code
 from mlejax.trace.rows import NoProof, RowForm, prove_rows
 from mlejax.trace.substitutes import with_substitutes
+from mlejax.trace.switches import has_switches
 from mlejax.trace.terms import Terms, find_terms
 
-_SWITCHES = frozenset(
-    """abs argmax argmin ceil clamp cummax cummin floor ge gt le lt max min reduce_max reduce_min
-    rem round sign sort top_k""".split()  # noqa: SIM905
-)
 _LAPACK = ("cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve")
+# JAX's public name, and how many of the first operands are shapes.
+_NO_SHAPE_DERIVATIVES = {
+    "igamma": ("gammainc", 1),
+    "igammac": ("gammaincc", 1),
+    "regularized_incomplete_beta": ("betainc", 2),
+}
 _MOVING_ONLY = frozenset(
     "broadcast_in_dim concatenate gather reshape slice squeeze transpose".split()  # noqa: SIM905
 )
@@ -40,21 +43,14 @@ class Likelihood:
     def has_own_rules(self) -> bool:
         """Whether a derivative rule of the user's, which no key can describe, is inside."""
         return any(
-            op.name in CUSTOM_RULES and not is_library(op.params["call_jaxpr"])
+            op.name in CUSTOM_RULES and calls_user_code(op.params["call_jaxpr"])
             for _, op in self.terms.program.all_ops()
         )
 
     @cached_property
     def has_switches(self) -> bool:
         """Whether a kink or a step may move with the parameters."""
-        program = self.terms.program
-        moving = {program.inputs[0]}
-        for op in program.ops:
-            if op.name != "stop_gradient" and not moving.isdisjoint(op.inputs):
-                if _switches(op):
-                    return True
-                moving.update(op.outputs)
-        return False
+        return has_switches(self.terms.program)
 
     @cached_property
     def calls_lapack(self) -> bool:
@@ -69,6 +65,7 @@ class Likelihood:
 
 def analyse(captured: Capture) -> Likelihood:
     _refuse_low_precision(captured.program)
+    _refuse_missing_derivatives(captured.program)
     terms = find_terms(captured)
     first = 1 + len(captured.labels)
     constants = dict(zip(terms.program.inputs[first:], captured.arrays[first - 1 :], strict=True))
@@ -84,12 +81,16 @@ def _with_rows(terms: Terms, arrays: tuple[Any, ...], labels: tuple[str, ...]) -
         return Likelihood(terms, arrays, labels, None, str(obstacle))
 
 
-def _switches(op: Op) -> bool:
-    if op.name in CUSTOM_RULES and is_library(body := op.params["call_jaxpr"]):
-        # JAX gives smooth functions a rule to hide the branches inside them.
-        return body.jaxpr.debug_info.func_src_info.startswith("relu")
-    inner = (inner for body in bodies(op) for inner in flatten(body)[0].ops)
-    return op.name in _SWITCHES or any(map(_switches, inner))
+def _refuse_missing_derivatives(program: Program) -> None:
+    moving = program.downstream(program.inputs[:1])
+    for op in program.ops:
+        name, shapes = _NO_SHAPE_DERIVATIVES.get(op.name, ("", 0))
+        if not moving.isdisjoint(op.inputs[:shapes]):
+            raise InputError(
+                f"JAX cannot differentiate its `{name}`{op.location()} twice in a shape "
+                f"parameter. Use mlejax.stats.{name}, or the distribution from mlejax.stats, "
+                "which take the same arguments."
+            )
 
 
 def _refuse_low_precision(program: Program) -> None:

@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from mlejax.trace.program import Op
 
 Shape = tuple[int, ...]
@@ -64,8 +66,7 @@ def _reshape(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
 
 def _dropping(parameter: str) -> Rule:
     def rule(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
-        dropped = op.params[parameter]
-        dropped = [dropped] if isinstance(dropped, int) else dropped
+        dropped = np.ravel(op.params[parameter]).tolist()
         return [_without(len(shapes[0]), dropped)[axis]], {}
 
     return rule
@@ -73,8 +74,7 @@ def _dropping(parameter: str) -> Rule:
 
 def _along(parameter: str) -> Rule:
     def rule(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
-        used = op.params[parameter]
-        is_mixed = axis == used if isinstance(used, int) else axis in used
+        is_mixed = axis in np.ravel(op.params[parameter])
         return None if is_mixed else ([axis] * len(shapes), {})
 
     return rule

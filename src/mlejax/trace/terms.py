@@ -49,6 +49,11 @@ def find_terms(captured: Capture) -> Terms:
     data_shapes = {array.shape for array in arrays.values()}
     samples, scalars, count = [], [], 0.0
     for output in program.outputs:
+        if program.types[output].shape == (1,) and 1 not in row_counts:  # as from keepdims
+            for piece in _pieces(program, builder, _Piece(output, ()), from_rows, row_counts):
+                if math.prod(shape := builder.types[piece.slot].shape) > 1:
+                    _refuse_faulty_total(captured, piece, shape, data_shapes)
+                    count = math.nan
         if shape := program.types[output].shape:
             if len(shape) > 1 and shape not in data_shapes:
                 raise _stray_shape(captured, shape)
@@ -103,13 +108,16 @@ def _pieces(
         return _pieces(program, builder, inner, from_rows, row_counts)
 
     first, last = op.inputs[0], op.inputs[-1]
-    shape, is_scalar = program.types[first].shape, not program.types[piece.slot].shape
+    shape, own = program.types[first].shape, program.types[piece.slot].shape
+    is_scalar = not own or (own == (1,) and 1 not in row_counts)
     has_rows = bool(shape) and shape[0] in row_counts
     if not is_scalar:
         yield piece
     elif op.name in ("add", "sub"):
         yield from inside(first)
         yield from inside(last, *([("neg", None)] if op.name == "sub" else []))
+    elif op.name == "broadcast_in_dim":
+        yield from inside(first)
     elif op.name == "neg":
         yield from inside(first, ("neg", None))
     elif op.name in ("mul", "div") and last not in from_rows:
@@ -164,25 +172,42 @@ def _share_data(parts: Program, observed: list[int]) -> bool:
 def _refuse_faulty_total(
     captured: Capture, piece: _Piece, shape: tuple[int, ...], data_shapes: set[tuple[int, ...]]
 ) -> None:
-    program, count = captured.program, math.prod(shape)
+    count = math.prod(shape)
     is_square = len(shape) == 2 and shape[0] == shape[1] > 1 and shape not in data_shapes
     if is_square and _columns(captured, shape[0]):
         raise _stray_shape(captured, shape)
-    factor, divided = 1.0, False
-    for name, slot in piece.factors:
-        if slot is not None and slot not in program.literals:
-            return
-        if slot is not None:
-            size = abs(float(program.literals[slot]))
-            factor *= size if name == "mul" or size == 0 else 1 / size
-            divided |= name == "div" and size == count
-    # With two rows, a factor of a half is more likely to come from a normal density.
-    if count > 1 and (divided or count > 2) and math.isclose(factor * count, 1.0):
+    if _is_mean(captured, piece, count):
         raise InputError(
             f"The function returns the mean of the terms: one number where {count} terms were "
             f"expected. That would make every standard error sqrt({count}) = {count**0.5:.3g} "
-            "times too large. Return the terms themselves, without jnp.mean."
+            "times too large. Return the terms themselves, without jnp.mean. If the mean is an "
+            "integral over simulated points, pass those points with mle.shared()."
         )
+
+
+def _is_mean(captured: Capture, piece: _Piece, count: int) -> bool:
+    """Whether a sum of `count` terms is divided by `count`, and never multiplied back."""
+    program = captured.program
+    from_data = program.downstream(program.inputs[1:])
+    factor, divisors, has_parameter = 1.0, [], False
+    for name, slot in piece.factors:
+        if slot in from_data:
+            return False
+        if slot in program.literals:
+            size = abs(float(program.literals[slot]))
+            factor *= size if name == "mul" or size == 0 else 1 / size
+            divisors += [size] * (name == "div")
+        elif slot is not None:
+            has_parameter = True
+    # With two rows, a factor of a half is more likely to come from a normal density.
+    if not has_parameter and math.isclose(factor * count, 1.0):
+        return count > 2 or (count == 2 and count in divisors)
+    # A mean square inside a normal density, as in ``-mean(r**2) / (2 * s**2)``.
+    is_one_sample = len({program.types[slot].shape[0] for slot in _observed(captured)}) == 1
+    first = [(name, program.literals.get(slot or -1)) for name, slot in piece.factors[:1]]
+    is_divided_first = count > 4 and first == [("div", count)]
+    is_plain = any(math.isclose(factor * count, share) for share in (1.0, 0.5))
+    return is_one_sample and is_divided_first and is_plain
 
 
 def _columns(captured: Capture, rows: int) -> list[str]:

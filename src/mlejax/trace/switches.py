@@ -1,0 +1,74 @@
+"""Whether a function has a kink or a step that moves with the parameters."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from mlejax.trace.program import CUSTOM_RULES, Op, Program, bodies, flatten, is_library
+
+_SWITCHES = frozenset(
+    """abs argmax argmin ceil clamp cummax cummin floor ge gt le lt max min reduce_max reduce_min
+    rem round sign sort top_k""".split()  # noqa: SIM905
+)
+_RESHAPING = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
+_KEEPS_INFINITY = (*_RESHAPING, "add", "mul", "neg", "reduce_sum", "sub")
+
+
+def has_switches(program: Program) -> bool:
+    """A comparison that only guards the support does not count: inside it, nothing switches."""
+    moving, guards = {program.inputs[0]}, _guards(program)
+    for op in program.ops:
+        if op.name == "stop_gradient" or moving.isdisjoint(op.inputs):
+            continue
+        if guards.isdisjoint(op.outputs):
+            if _switches(op):
+                return True
+            moving.update(op.outputs)
+    return False
+
+
+def _switches(op: Op) -> bool:
+    if op.name in CUSTOM_RULES and is_library(body := op.params["call_jaxpr"]):
+        # JAX gives smooth functions a rule to hide the branches inside them.
+        return body.jaxpr.debug_info.func_src_info.startswith("relu")
+    inner = (inner for body in bodies(op) for inner in flatten(body)[0].ops)
+    return op.name in _SWITCHES or any(map(_switches, inner))
+
+
+def _guards(program: Program) -> set[int]:
+    """The conditions that have one outcome wherever the log-likelihood is finite.
+
+    The -inf must reach the result. In one component of a mixture, it makes an ordinary step.
+    """
+    must_be_finite, guards = set(program.outputs), set()
+    for op in reversed(program.ops):
+        if must_be_finite.isdisjoint(op.outputs):
+            continue
+        if op.name in _KEEPS_INFINITY:
+            must_be_finite.update(op.inputs)
+        elif op.name == "select_n" and len(op.inputs) == 3:
+            condition, *branches = op.inputs
+            for outcome in (False, True):
+                if _is_not_finite(program, branches[not outcome]):
+                    must_be_finite.add(branches[outcome])
+                    guards.update(_implied(program, condition, outcome))
+    return guards
+
+
+def _implied(program: Program, slot: int, outcome: bool) -> Iterable[int]:
+    """The conditions whose outcomes follow from that of `slot`, itself included."""
+    yield slot
+    op = program.producers.get(slot)
+    if op is None or program.types[op.inputs[0] if op.inputs else slot].dtype != np.bool_:
+        return
+    if op.name in (*_RESHAPING, "not", "and" if outcome else "or"):
+        for operand in op.inputs:
+            yield from _implied(program, operand, outcome != (op.name == "not"))
+    elif op.name == ("reduce_and" if outcome else "reduce_or"):
+        yield from _implied(program, op.inputs[0], outcome)
+
+
+def _is_not_finite(program: Program, slot: int) -> bool:
+    while (op := program.producers.get(slot)) and op.name in _RESHAPING:
+        slot = op.inputs[0]
+    return not np.isfinite(program.literals.get(slot, 0.0))
