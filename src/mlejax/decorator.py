@@ -8,7 +8,7 @@ from typing import Any
 from mlejax.errors import FitWarning, InputError
 from mlejax.report.fit import Fit
 from mlejax.report.fits import Fits
-from mlejax.workflow import estimator, many, single
+from mlejax.workflow import estimator, many, mixed, single
 from mlejax.workflow.specification import specify
 
 
@@ -50,13 +50,22 @@ class Model:
             Counts of repeated rows, or inverse probabilities of being sampled.
         missing
             "raise", "drop" or "keep".
+        unit
+            A grouping column. The function sees one group's rows at a time, and the group is
+            the observation.
+        quadrature
+            Points for each random effect; 1 is Laplace. By default, enough that more would
+            not move the estimates.
+        reml
+            The names of the coefficients to integrate out for REML.
         devices, max_iter, tol, verbose, progress
             Where and how long to run, and what to show meanwhile.
 
         Raises `InputError` for a faulty function, table or option. Issues one `FitWarning`
         if the result has `problems`.
         """
-        fit = single.fit(self._spec, data, keywords)
+        run = mixed.fit if mixed.is_needed(self._spec, keywords) else single.fit
+        fit = run(self._spec, data, keywords)
         if fit.problems:
             message = "\n".join(problem.message for problem in fit.problems)
             warnings.warn(message, FitWarning, stacklevel=2)
@@ -71,6 +80,7 @@ class Model:
         a `start` or `fix` value with one more axis than its parameter has an entry for each
         dataset. A dataset that cannot be fitted gets a `status` and disturbs no other.
         """
+        mixed.refuse(self._spec, keywords, "fit_many")
         fits = many.fit_many(self._spec, data, by, keywords)
         if notice := fits.notice():
             warnings.warn(notice, FitWarning, stacklevel=2)
@@ -83,6 +93,7 @@ class Model:
         unless Newton's method reaches a regular maximum; `fit` says why. Of the options it
         takes `start`, `fix`, the weights, `missing`, `max_iter` and `tol`.
         """
+        mixed.refuse(self._spec, keywords, "estimate")
         return estimator.estimate(self._spec, data, keywords)
 
 
@@ -90,7 +101,7 @@ def model(*misplaced: Any, **parameters: Any) -> Callable[[Callable[..., Any]], 
     """Declare the parameters of a log-likelihood. Its other arguments are data.
 
     Each declaration is a starting value, a constraint such as `positive()`, `coefficients`
-    of a data matrix, or a pytree of these. The function returns one term for each
+    of a data matrix, a pytree of these, or a `random` effect. The function returns one term for each
     observation, a scalar, or a tuple of these, which are all added up.
 
     Examples

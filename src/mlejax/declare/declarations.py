@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Number
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,16 @@ class Random:
 
 
 def random(by: Any, size: int | None = None) -> Random:
-    """A random effect for each group in the column `by`."""
+    """Independent standard normal values for each group, which are integrated out.
+
+    `by` names the column of groups; a list of names groups by their combinations. The function
+    gets each row's own values, with shape ``(rows,)`` or ``(rows, size)``, and scales them
+    itself: ``sd * u``, or ``u @ cholesky.T`` for correlated effects.
+    """
+    if by is None or isinstance(by, Number):
+        raise InputError('`random` takes the name of the column of groups: random(by="herd").')
+    if size is not None and (not isinstance(size, Integral) or size < 1):
+        raise InputError(f"The `size` of a random effect must be a positive integer, not {size!r}.")
     return Random(by, size)
 
 

@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from mlejax.declare.declarations import Coefficients, Declaration, numbers
+from mlejax.declare.declarations import Coefficients, Declaration, Random, numbers
 from mlejax.declare.trees import by_label
 from mlejax.errors import InputError, listing, suggestion
 
@@ -17,6 +17,7 @@ class Specification:
     function: Callable[..., Any]
     declared: dict[str, Any]
     data_arguments: dict[str, bool]  # is each one required?
+    random: dict[str, Random] = field(default_factory=dict)  # these are not in `declared`
 
     @property
     def title(self) -> str:
@@ -25,7 +26,9 @@ class Specification:
 
 def specify(function: Callable[..., Any], declared: dict[str, Any]) -> Specification:
     arguments = named_arguments(function)
-    parameters = by_label(declared)
+    random = {name: given for name, given in declared.items() if isinstance(given, Random)}
+    estimated = {name: given for name, given in declared.items() if name not in random}
+    parameters = by_label(estimated)
     if not parameters:
         raise InputError(
             "Name the parameters in the decorator: @mle.model(mu=0.0, sigma=mle.positive())."
@@ -41,14 +44,22 @@ def specify(function: Callable[..., Any], declared: dict[str, Any]) -> Specifica
         if name not in declared
     }
     for label, given in parameters.items():
-        if isinstance(given, Coefficients) and given.argument not in data:
-            raise InputError(
-                f"{label!r} is declared as coefficients of {given.argument!r}, which is not a data "
-                f"argument of the function.{suggestion(given.argument, data)}"
-            )
-        if not isinstance(given, Coefficients | Declaration):
-            numbers(given, f"The declaration of {label!r}")
-    return Specification(function, declared, data)
+        _check_declaration(label, given, data)
+    return Specification(function, estimated, data, random)
+
+
+def _check_declaration(label: str, given: Any, data: Mapping[str, bool]) -> None:
+    if isinstance(given, Random):
+        raise InputError(
+            f"{label!r} is a random effect inside another parameter. Make it an argument of its own."
+        )
+    if isinstance(given, Coefficients) and given.argument not in data:
+        raise InputError(
+            f"{label!r} is declared as coefficients of {given.argument!r}, which is not a data "
+            f"argument of the function.{suggestion(given.argument, data)}"
+        )
+    if not isinstance(given, Coefficients | Declaration):
+        numbers(given, f"The declaration of {label!r}")
 
 
 def named_arguments(function: Callable[..., Any]) -> dict[str, bool]:

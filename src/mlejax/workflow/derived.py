@@ -1,0 +1,57 @@
+"""A marginal likelihood as an ordinary model, whose rows are the groups."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.data import Dataset
+from mlejax.declare.declarations import Coefficients
+from mlejax.declare.layout import Layout
+from mlejax.declare.trees import by_label
+from mlejax.integrate.grouping import lookup
+from mlejax.workflow.marginal import Marginal
+from mlejax.workflow.specification import Specification
+
+_GROUP = "group number"  # no parameter can have this name
+
+
+@dataclass(frozen=True, eq=False)
+class Derived:
+    title: str
+    layout: Layout
+    marginal: Marginal
+    dataset: Dataset
+
+    def specification(self, points: int) -> Specification:
+        marginal, labels = self.marginal, list(self.layout.leaves)
+
+        def function(**arguments: Any) -> Any:
+            values = by_label({name: arguments[name] for name in self.layout.declared})
+            theta = jnp.concatenate([jnp.ravel(values[label]) for label in labels])
+            terms, scalar = marginal.loglik(theta, points)
+            if marginal.is_total:
+                return scalar
+            # Without the barrier this would pass for a lookup that can be done in blocks of
+            # rows, and each block would integrate all the groups again.
+            terms = jax.lax.optimization_barrier(lookup(terms, arguments[_GROUP]))
+            return (terms, scalar) if marginal.observations.has_scalars else terms
+
+        function.__name__ = self.title
+        data = dict.fromkeys(self.dataset.arguments, True)
+        return Specification(function, self.layout.declared, data)
+
+
+def group_dataset(
+    original: Dataset, layout: Layout, count: int, weights: np.ndarray | None
+) -> Dataset:
+    """`count` numbered groups, and empty matrices that give coefficients their columns."""
+    declared = by_label(layout.declared).values()
+    names = {given.argument for given in declared if isinstance(given, Coefficients)}
+    matrices = {name: np.zeros((0, original.arguments[name].shape[-1])) for name in names}
+    dataset = Dataset({_GROUP: np.arange(count), **matrices}, frozenset(names), original.columns)
+    if weights is None:
+        return dataset
+    return replace(dataset, weights=weights, weight_kind=original.weight_kind)

@@ -1,0 +1,120 @@
+"""What REML adds to a fit: the coefficients, their errors, and which fits can be compared."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mlejax.data import Dataset
+from mlejax.declare.layout import Layout
+from mlejax.declare.transforms import Interval
+from mlejax.errors import InputError, listing, suggestion
+from mlejax.infer.estimates import Estimates, brief_of
+from mlejax.infer.sample import Sample, checksum
+from mlejax.trace.likelihood import Likelihood
+
+_PRODUCTS = ("mul", "dot_general", "gather")
+
+
+def integrated_positions(reml: Any, layout: Layout, fixed: np.ndarray) -> np.ndarray:
+    """Where the values that `reml` names are in the natural vector, less any that are fixed."""
+    if reml is None or reml is False:
+        return np.zeros(0, int)
+    names = [reml] if isinstance(reml, str) else reml
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise InputError(
+            f'`reml` takes the names of the parameters to integrate out, such as reml="beta", '
+            f"not {reml!r}."
+        )
+    owners = [leaf for leaf in layout.leaves.values() for _ in range(leaf.start.size)]
+    chosen = np.zeros(len(fixed), bool)
+    for name in names:
+        own = [
+            label == name or label.startswith((f"{name}[", f"{name}.")) for label in layout.names
+        ]
+        if not any(own):
+            raise InputError(
+                f"`reml` names {name!r}, which is not a parameter."
+                f"{suggestion(name, layout.leaves)} The parameters are {listing(layout.names, 20)}."
+            )
+        chosen |= own
+    for i in np.flatnonzero(chosen):
+        if not isinstance(owners[i].transform, Interval) or np.isfinite(layout.limits[:, i]).any():
+            raise InputError(
+                f"REML integrates over the whole real line, but {layout.names[i]!r} is "
+                "constrained. Name only the coefficients of the mean in `reml`."
+            )
+    return np.flatnonzero(chosen & ~fixed)
+
+
+def with_conditional_errors(estimates: Estimates, positions: np.ndarray) -> Estimates:
+    """The coefficients' covariance given the other parameters: ``inv(X' inv(V) X)`` if linear."""
+    verdict, covariance = estimates.details()
+    if covariance is None or not len(positions) or not estimates.is_maximum[0]:
+        return estimates
+    own = np.flatnonzero(np.isin(estimates.layout.homes, positions))
+    covariance = covariance.copy()
+    covariance[:, own], covariance[:, :, own] = 0.0, 0.0
+    block = np.ix_([0], own, own)
+    covariance[block] = np.linalg.inv(verdict.point.information[block])
+    brief = brief_of(estimates.layout, verdict, covariance, estimates.fixed)
+    return replace(estimates, brief=brief, details=lambda: (verdict, covariance))
+
+
+def design_of(
+    likelihood: Likelihood, dataset: Dataset, layout: Layout, positions: np.ndarray
+) -> Hashable:
+    """Equal for two fits if the same data multiplies equally many integrated coefficients."""
+    program = likelihood.terms.program
+    theta, *arrays = program.inputs
+    slices = (op for op in program.ops if op.name == "slice" and op.inputs[0] == theta)
+    own = [
+        op.outputs[0]
+        for op in slices
+        if np.isin(
+            np.arange(*op.params["start_indices"], *op.params["limit_indices"]), positions
+        ).any()
+    ]
+    coefficients = program.downstream(own or [theta]) - program.downstream(arrays)
+    products = (op for op in program.ops if op.name in _PRODUCTS and coefficients & {*op.inputs})
+    read = program.upstream(slot for op in products for slot in op.inputs)
+    # A trace of one group holds only that group's rows, so named data comes from the dataset.
+    names = [*likelihood.labels, *[""] * len(arrays)]
+    found = [
+        np.atleast_1d(dataset.arguments.get(name, array))
+        for slot, name, array in zip(arrays, names, likelihood.arrays, strict=False)
+        if slot in read
+    ]
+    columns = (column for array in found for column in array.reshape(len(array), -1).T)
+    leaves = [leaf.elements for leaf in layout.leaves.values()]
+    left_out = [
+        tuple(np.setdiff1d(np.arange(at.start, at.stop), positions) - at.start)
+        for at in leaves
+        if ((at.start <= positions) & (positions < at.stop)).any()
+    ]
+    return len(positions), frozenset(map(checksum, columns)), frozenset(filter(None, left_out))
+
+
+@dataclass(frozen=True, eq=False)
+class RestrictedSample(Sample):
+    """REML is the likelihood of the residuals from one design, which are its observations."""
+
+    design: Hashable
+
+    @cached_property
+    def checksums(self) -> frozenset[int]:
+        """Negative, so that an unrestricted sample finds none of its own among them."""
+        plain = Sample(self.arrays, self.kept, self.weights, self.weight_kind)
+        return frozenset(-1 - own for own in plain.checksums)
+
+    def difference(self, other: Sample) -> str:
+        if not isinstance(other, RestrictedSample):
+            return "one is a REML fit, of the residuals, and the other is not (leave out `reml`)"
+        if self.design != other.design:
+            return (
+                "they are REML fits with different designs, so of different residuals (test "
+                "coefficients with `wald_test`, or leave out `reml`)"
+            )
+        return super().difference(other)
