@@ -106,7 +106,7 @@ def test_each_dataset_climbs_from_its_own_start(count):
     assert_allclose(fits.params["root"], signs * np.sqrt(y.mean(1)), rtol=1e-6)
     again = squared.fit_many(y=y, start=fits)
     assert_allclose(again.params["root"], fits.params["root"], rtol=1e-6)
-    assert again.iterations.max() <= 1
+    assert again.iterations.max() <= 2  # a step aside and back tests the curvature
     chosen = squared.fit_many(y=y, start={"root": lambda y: np.sign(y[0] - y[1])})
     assert_array_equal(np.sign(chosen.params["root"]), np.sign(y[:, 0] - y[:, 1]))
 

@@ -13,7 +13,7 @@ from scale_models import assert_answer, logit, logit_answer, logit_data, normal,
 
 import mlejax as mle
 
-ROWS, COLUMNS = 300_001, 8
+ROWS, COLUMNS = 300_001, 16
 
 
 @pytest.fixture(scope="module")
@@ -26,12 +26,21 @@ def answer(data):
     return logit_answer(*data)
 
 
-def test_large_logit_is_steered_and_exact(data, answer):
-    fit = logit.fit(X=data[0], y=data[1])
+def test_large_logit_is_steered_and_exact(data, answer, capsys):
+    fit = logit.fit(X=data[0], y=data[1], verbose=True)
     assert_answer(fit, *answer)
     assert fit.path.name == "predictors"
     assert fit.nobs == ROWS
-    assert len(fit.history) <= 3  # passes with a Hessian
+    log = capsys.readouterr().out
+    assert "(gradient)" in log
+    assert log.count("(newton)") <= 2
+
+
+def test_coefficient_fixed_at_zero_drops_its_column(data):
+    fit = logit.fit(X=data[0], y=data[1], fix={"beta[15]": 0.0})
+    beta, se, _ = logit_answer(data[0][:, :-1], data[1])
+    assert_allclose(fit.params["beta"], [*beta, 0], atol=1e-7)
+    assert_allclose(fit.se["beta"], [*se, 0], rtol=1e-5)
 
 
 def test_rows_sorted_by_outcome(data, answer):
@@ -53,7 +62,7 @@ def test_separation_in_a_rare_category(data):
     X[np.flatnonzero(y)[5000:5006], -1] = 1
     with pytest.warns(mle.FitWarning):
         fit = logit.fit(X=X, y=y)
-    assert [(p.kind, p.params) for p in fit.problems] == [("diverging", ("beta[7]",))]
+    assert [(p.kind, p.params) for p in fit.problems] == [("diverging", ("beta[15]",))]
     others = X[:, -1] == 0
     beta, se, _ = logit_answer(X[others, :-1], y[others])
     assert_allclose(fit.params["beta"][:-1], beta, atol=1e-6)
@@ -134,7 +143,7 @@ def test_slices_of_one_vector_and_a_group_lookup(data):
         return norm.logpdf(y, X @ theta[:7] + theta[7:12][group], theta[12])
 
     rng = np.random.default_rng(2)
-    X, group = data[0][:, 1:], np.sort(rng.choice(5, ROWS, p=[0.5, 0.3, 0.1, 0.09997, 3e-5]))
+    X, group = data[0][:, 1:8], np.sort(rng.choice(5, ROWS, p=[0.5, 0.3, 0.1, 0.09997, 3e-5]))
     y = X.sum(1) + group + rng.normal(0, 2, ROWS)
     fit = grouped.fit(X=X, group=group, y=y)
     assert_answer(fit, *least_squares(np.c_[X, np.eye(5)[group]], y))

@@ -16,7 +16,7 @@ from mlejax.solve.problem import Problems, Settings
 from mlejax.solve.quadratic import diagonal
 
 _NEAR_ENOUGH = 0.06  # standard errors from the maximum, at which the exact Hessian is taken
-_MOST_GRADIENT_PASSES = 12
+_MOST_GRADIENT_PASSES, _MOST_HESSIAN_PASSES = 12, 3
 _ERROR_BUDGET = 3e-6  # for the estimates, in standard errors
 
 
@@ -38,44 +38,44 @@ def steer(
     if not _is_plain(guide, sample):
         return failure
     root = guide.root[0] * np.sqrt(share)
-    x, passes = _gradient_steps(
-        whole,
-        pilot.x + guide.model.step(guide.model.newton),
-        root,
-        np.sqrt(2 * size / share / whole.objective.rows),
-        settings,
-    )
-    for extra in range(3):
+    x = pilot.x + guide.model.step(guide.model.newton)
+    contraction = np.sqrt(2 * size / share / whole.objective.rows)  # expected, of a step's error
+    x, passes = _gradient_steps(whole, x, root, contraction, settings)
+    for steps in range(passes, passes + _MOST_HESSIAN_PASSES):
         point = whole.at(x)
+        if point.value[0] == -np.inf:
+            return failure
         exact = stationary(whole, point, 1.0)
-        settings.report(point.value, exact.model.decrement, "newton", passes + extra)
-        free = guide.free[0]
-        agreement = np.linalg.eigvalsh(
-            (root.T @ point.information[0] @ root)[np.ix_(root.any(0), root.any(0))]
-        )
-        if not (_is_plain(exact, whole) and 0.2 < agreement.min() and agreement.max() < 5):
-            return Steered(point, passes + extra, None) if point.value[0] > -np.inf else failure
+        settings.report(point.value, exact.model.decrement, "newton", steps)
+        if not (_is_plain(exact, whole) and _is_like_sample(point.information[0], root)):
+            return Steered(point, steps, None)
         step = exact.model.step(exact.model.newton)
         x = x + step
         # The last step is so short that the sample tells well enough what it does to the Hessian.
-        change = (
-            (sample.at(pilot.x + step).information - pilot.information)
-            / share
-            * np.outer(free, free)
-        )
-        covariance = exact.covariance
-        shift = np.abs(
-            diagonal(covariance @ change @ covariance)[0, free] / diagonal(covariance)[0, free]
-        ).max()
-        if shift < 1e-4 and np.abs(step @ change[0] @ exact.root[0]).max() < 2 * min(
-            _ERROR_BUDGET, settings.tol**0.5
-        ):
+        change = (sample.at(pilot.x + step).information - pilot.information) / share
+        change *= np.outer(guide.free[0], guide.free[0])
+        if _is_negligible(step, change, exact, settings.tol):
+            value = point.value + exact.model.decrement / 2
             gradient = point.gradient - step @ point.information[0]
-            point = Point(
-                x, point.value + exact.model.decrement / 2, gradient, point.information + change
-            )
-            return Steered(point, passes + extra + 1, stationary(whole, point, settings.tol))
-    return Steered(whole.at(x), passes + 3, None)
+            point = Point(x, value, gradient, point.information + change)
+            return Steered(point, steps + 1, stationary(whole, point, settings.tol))
+    return Steered(whole.at(x), passes + _MOST_HESSIAN_PASSES, None)
+
+
+def _is_like_sample(information: np.ndarray, root: np.ndarray) -> bool:
+    """Whether the sample's covariance, ``root @ root.T``, is roughly right in every direction."""
+    root = root[:, root.any(0)]
+    ratios = np.linalg.eigvalsh(root.T @ information @ root)
+    return bool(((0.2 < ratios) & (ratios < 5)).all())
+
+
+def _is_negligible(step: np.ndarray, change: np.ndarray, exact: Certificate, tol: float) -> bool:
+    """Whether the `change` in the information over `step` hardly moves the errors and estimates."""
+    covariance, free = exact.covariance, exact.free[0]
+    shifts = diagonal(covariance @ change @ covariance)[0, free] / diagonal(covariance)[0, free]
+    remainder = step @ change[0] @ exact.root[0] / 2
+    budget = min(_ERROR_BUDGET, tol**0.5)
+    return bool((np.abs(shifts) < 1e-4).all() and (np.abs(remainder) < budget).all())
 
 
 def _is_plain(certificate: Certificate, problems: Problems) -> bool:

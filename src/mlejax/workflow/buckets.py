@@ -8,13 +8,15 @@ import jax
 import numpy as np
 
 from mlejax.data import Dataset, Datasets, Ragged
+from mlejax.errors import InputError
 from mlejax.evaluate.lanes import Lanes
 from mlejax.trace.likelihood import Likelihood
 from mlejax.workflow.checks import row_count
 from mlejax.workflow.specification import MASK
+from mlejax.workflow.splitting import split_obstacle
 
 _SMALLEST, _GROWTH = 16, 4  # rows in the first bucket, and the ratio of each to the one before
-_MOST_TRACED = 12  # sizes at which the function is checked for being the same
+_MOST_TRACED = 8  # sizes at which the function is checked for being the same
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,43 +25,36 @@ class Bucket:
 
     datasets: np.ndarray  # in order of size
     likelihood: Likelihood
-    arrays: tuple[Any, ...]  # the program's inputs for all datasets: shared, stacked or `Ragged`
+    # The program's inputs for all datasets: shared, stacked, `Ragged`, or None for the mask.
+    arrays: tuple[Any, ...]
     is_own: tuple[bool, ...]
     rows: int
     lengths: np.ndarray | None  # of all datasets, if any here are padded
     weights: Any
 
     def supply(self, datasets: np.ndarray, lanes: int) -> Lanes:
-        first = datasets[0]
-        is_run = (
-            len(datasets) == lanes == datasets[-1] - first + 1 and (np.diff(datasets) == 1).all()
-        )
+        """The inputs for `datasets`, with the last one repeated to fill the `lanes`."""
         chosen = datasets[np.minimum(np.arange(lanes), len(datasets) - 1)]
+        stacked = as_index(chosen)
 
         def own(array: Any) -> Any:
-            if not isinstance(array, Ragged):
-                return array[first : first + lanes] if is_run else array[chosen]
-            starts, stops = array.offsets[chosen], array.offsets[chosen + 1]
-            room = np.arange(stops[0] - starts[0] if self.lengths is None else self.rows)
-            return np.take(array.values, np.minimum(starts[:, None] + room, stops[:, None] - 1), 0)
+            return self._cut(array, chosen) if isinstance(array, Ragged) else array[stacked]
 
         weights, used = None if self.weights is None else own(self.weights), self.rows
-        is_real = np.ones((1, 1), bool)
+        is_real = np.broadcast_to(True, (lanes, self.rows))
         if self.lengths is not None:
-            is_real = np.arange(self.rows) < self.lengths[chosen, None]
-            weights, used = (
-                is_real * (1.0 if weights is None else weights),
-                self.lengths[chosen].max(),
-            )
+            is_real, used = np.arange(used) < self.lengths[chosen, None], self.lengths[chosen].max()
+            weights = is_real * (1.0 if weights is None else weights)
         arrays = (
-            np.broadcast_to(is_real, (lanes, self.rows))
-            if array is None
-            else own(array)
-            if is_own
-            else array
+            is_real if array is None else own(array) if is_own else array
             for array, is_own in zip(self.arrays, self.is_own, strict=True)
         )
         return Lanes(tuple(arrays), weights, np.int64(used))
+
+    def _cut(self, array: Ragged, chosen: np.ndarray) -> np.ndarray:
+        starts, stops = array.offsets[chosen], array.offsets[chosen + 1]
+        room = np.arange(stops[0] - starts[0] if self.lengths is None else self.rows)
+        return np.take(array.values, np.minimum(starts[:, None] + room, stops[:, None] - 1), 0)
 
     @property
     def nobs(self) -> np.ndarray:
@@ -67,9 +62,15 @@ class Bucket:
         terms = self.likelihood.terms
         if self.lengths is None or not terms.samples:
             return np.full(len(self.datasets), terms.count)
-        traced = self.likelihood.rows.count if self.likelihood.rows else self.rows
         per_row = terms.count / terms.shapes[0][0]
-        return terms.count + per_row * (self.lengths[self.datasets] - traced)
+        return terms.count + per_row * (self.lengths[self.datasets] - self.rows)
+
+
+def as_index(datasets: np.ndarray) -> np.ndarray | slice:
+    """`datasets`, or a slice if they are consecutive, which indexes without copying."""
+    first, last = datasets[0], datasets[-1]
+    is_run = last - first + 1 == len(datasets) and (np.diff(datasets) == 1).all()
+    return slice(first, last + 1) if is_run else datasets
 
 
 def template(
@@ -99,84 +100,114 @@ def with_mask(dataset: Dataset, make: Callable[[int], Any]) -> Dataset:
 def sort_into_buckets(
     datasets: Datasets, usable: np.ndarray, has_mask: bool, trace: Callable[[Dataset], Likelihood]
 ) -> Iterator[Bucket]:
-    sources = {**datasets.arguments, **({MASK: _Mask()} if has_mask else {})}
-    by_label = {
-        path[0].key + jax.tree_util.keystr(path[1:]): (leaf, path[0].key)
-        for path, leaf in jax.tree.leaves_with_path(sources)
-    }
-    weights = datasets.weights
-    if datasets.omitted is not None:
-        weights = ~datasets.omitted * (1.0 if weights is None else weights)
+    """The `usable` datasets: padded to a few sizes where that is safe, otherwise by exact shape."""
+    leaves = jax.tree.leaves(datasets.arguments)
+    ragged = [np.diff(leaf.offsets) for leaf in leaves if isinstance(leaf, Ragged)]
 
-    def bucket(
-        members: np.ndarray, likelihood: Likelihood, rows: int | None, lengths: np.ndarray | None
-    ) -> Bucket:
-        found = [by_label[label] for label in likelihood.labels]
-        captured = likelihood.arrays[len(found) :]
-        arrays = (*(None if isinstance(leaf, _Mask) else leaf for leaf, _ in found), *captured)
-        is_own = (*(name not in datasets.shared for _, name in found), *[False] * len(captured))
-        masks = [
-            a.shape[0]
-            for a, label in zip(likelihood.arrays, likelihood.labels, strict=False)
-            if has_mask and label == MASK
-        ]
-        rows = rows or (
-            likelihood.rows.count
-            if likelihood.rows
-            else max([*masks, 1] if masks else [1, *(s[0] for s in likelihood.terms.shapes)])
-        )
-        return Bucket(members, likelihood, arrays, is_own, int(rows), lengths, weights)
+    def at_size(rows: int) -> Likelihood:
+        return trace(template(datasets, 0, int(rows), has_mask))
 
-    ragged = [np.diff(leaf.offsets) for leaf, _ in by_label.values() if isinstance(leaf, Ragged)]
+    def exact(members: np.ndarray) -> Bucket:
+        return _bucket(datasets, members, trace(template(datasets, members[0], None, has_mask)))
+
     if not ragged:
-        yield bucket(usable, trace(template(datasets, usable[0], None, has_mask)), None, None)
+        yield exact(usable)
         return
     lengths = ragged[0]
     usable = usable[np.argsort(lengths[usable], kind="stable")]
-    common = None
     is_aligned = all(np.array_equal(lengths, other) for other in ragged)
-    if is_aligned:
-        sizes = np.unique(lengths[usable])
-        sizes = sizes[np.unique(np.linspace(0, len(sizes) - 1, _MOST_TRACED).astype(int))]
-        common = _size_free(
-            [trace(template(datasets, 0, int(size), has_mask)) for size in sizes[sizes > 1]],
-            by_label,
-        )
-    if common or (is_aligned and has_mask):
-        rooms = _SMALLEST * _GROWTH ** np.maximum(
-            np.ceil(np.log(lengths[usable] / _SMALLEST) / np.log(_GROWTH) - 1e-9), 0
-        ).astype(int)
-        for room in np.unique(rooms):
-            likelihood = common or replace(trace(template(datasets, 0, int(room), True)), rows=None)
-            yield bucket(usable[rooms == room], likelihood, room, lengths)
-        return
-    # A function that mixes rows must see exactly its own.
-    _, shape = np.unique(np.stack(ragged, axis=1)[usable], axis=0, return_inverse=True)
-    for number in range(shape.max() + 1):
-        members = usable[shape.ravel() == number]
-        yield bucket(members, trace(template(datasets, members[0], None, has_mask)), None, None)
+    sizes = _trial_sizes(lengths[usable]) if is_aligned else []
+    groups = _split(usable, _size_classes(lengths[usable]))
+    rooms = [max(_SMALLEST, 1 << int(lengths[group[-1]] - 1).bit_length()) for group in groups]
+    traces = _traces(at_size, [*sizes, *rooms]) if sizes else {}
+    is_free = _is_size_free(list(traces.values()), datasets)
+    if is_free or (has_mask and _can_be_masked(traces)):
+        for members, room in zip(groups, rooms, strict=True):
+            likelihood = traces[room] if is_free else replace(traces[room], rows=None)
+            yield _bucket(datasets, members, likelihood, room, lengths)
+    else:
+        _, shapes = np.unique(np.stack(ragged, axis=1)[usable], axis=0, return_inverse=True)
+        yield from map(exact, _split(usable, shapes.ravel()))
 
 
-class _Mask:
-    """Stands for the argument that says which rows are real."""
+def _split(datasets: np.ndarray, classes: np.ndarray) -> list[np.ndarray]:
+    order = np.argsort(classes, kind="stable")
+    return np.split(datasets[order], 1 + np.flatnonzero(np.diff(classes[order])))
 
 
-def _size_free(traces: list[Likelihood], by_label: dict[str, tuple[Any, str]]) -> Likelihood | None:
-    """One of `traces`, if all have the same row form, so that it holds for any number of rows."""
+def _size_classes(lengths: np.ndarray) -> np.ndarray:
+    return np.searchsorted(_SMALLEST * _GROWTH ** np.arange(20, dtype=np.int64), lengths)
+
+
+def _trial_sizes(lengths: np.ndarray) -> list[int]:
+    """Sizes at which to compare traces. One row is no use: it looks like broadcasting."""
+    sizes = np.unique(lengths[lengths > 1])
+    if len(sizes) < 2:  # with nothing to compare, each size gets a trace of its own
+        return []
+    return np.unique(sizes[np.linspace(0, len(sizes) - 1, _MOST_TRACED).astype(int)]).tolist()
+
+
+def _traces(at_size: Callable[[int], Likelihood], sizes: list[int]) -> dict[int, Likelihood]:
+    """None at all if the function fails at some size, as one that needs exact shapes may."""
+    try:
+        return {size: at_size(size) for size in set(sizes)}
+    except InputError:
+        return {}
+
+
+def _inputs(datasets: Datasets, likelihood: Likelihood) -> list[tuple[Any, bool]]:
+    """For each of the program's arrays: its values for all datasets, and whether they differ."""
+    found = {MASK: (None, True)}
+    for name, tree in datasets.arguments.items():
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            found[name + jax.tree_util.keystr(path)] = leaf, name not in datasets.shared
+    captured = likelihood.arrays[len(likelihood.labels) :]
+    return [*(found[label] for label in likelihood.labels), *((a, False) for a in captured)]
+
+
+def _is_size_free(traces: list[Likelihood], datasets: Datasets) -> bool:
+    """Whether all `traces` have the same row form, so that it holds for any number of rows."""
     keys = set()
     for likelihood in traces:
-        if (form := likelihood.rows) is None or likelihood.terms.samples != 1:
-            return None
-        varying = {
-            i
-            for i, label in enumerate(likelihood.labels)
-            if isinstance(by_label[label][0], Ragged | _Mask)
-        }
-        read = form.prelude.upstream(form.prelude.outputs)
-        tables = {
-            i for i, slot in zip(form.tables, form.prelude.inputs[1:], strict=True) if slot in read
-        }
-        if varying & tables or any(axis or i not in varying for i, axis in form.columns):
-            return None
+        inputs = enumerate(_inputs(datasets, likelihood))
+        varying = {i for i, (array, _) in inputs if array is None or isinstance(array, Ragged)}
+        form = likelihood.rows
+        if form is None or likelihood.terms.samples != 1 or split_obstacle(likelihood, varying):
+            return False
         keys.add((form.prelude.key[1:], form.row.key))
-    return traces[-1] if len(keys) == 1 else None
+    return len(keys) == 1
+
+
+def _can_be_masked(traces: dict[int, Likelihood]) -> bool:
+    """Whether each further row adds one term at the end, or else there are only scalars."""
+    lags = {tuple(size - s[0] for s in trace.terms.shapes) for size, trace in traces.items()}
+    if len(lags) != 1:
+        return False
+    (lag,) = lags
+    return not lag or (len(lag) == 1 and lag[0] >= 0)
+
+
+def _bucket(
+    datasets: Datasets,
+    members: np.ndarray,
+    likelihood: Likelihood,
+    room: int | None = None,
+    lengths: np.ndarray | None = None,
+) -> Bucket:
+    arrays, is_own = tuple(zip(*_inputs(datasets, likelihood), strict=True)) or ((), ())
+    weights = datasets.weights
+    if datasets.omitted is not None:
+        weights = ~datasets.omitted * (1.0 if weights is None else weights)
+    rows = room or _traced_rows(likelihood)
+    return Bucket(members, likelihood, arrays, is_own, int(rows), lengths, weights)
+
+
+def _traced_rows(likelihood: Likelihood) -> int:
+    if likelihood.rows:
+        return likelihood.rows.count
+    if (
+        MASK in likelihood.labels
+        and (mask := likelihood.arrays[likelihood.labels.index(MASK)]).ndim
+    ):
+        return mask.shape[0]
+    return max([1, *(shape[0] for shape in likelihood.terms.shapes)])

@@ -22,6 +22,7 @@ from mlejax.evaluate.whole import WholeObjective
 from mlejax.report.results import Path
 from mlejax.trace.channels import find_channels
 from mlejax.trace.likelihood import Likelihood
+from mlejax.workflow import checks
 from mlejax.workflow.options import Options
 
 _SCANNED_UP_TO = 2**20  # values; more are checked for NaN as they pass through the kernels
@@ -33,19 +34,51 @@ _HOST_BLOCK_VALUES = 2**20
 def choose_path(
     likelihood: Likelihood, dataset: Dataset, options: Options
 ) -> tuple[Objective, Path]:
+    """The objective for data in memory, and how it is evaluated."""
     devices = options.devices or default_devices(likelihood.arrays)
-    form = likelihood.rows
-    if form is None:
+    if likelihood.rows is None:
         if options.missing != "keep":
             require_finite(dataset)
-        return WholeObjective(likelihood, dataset.weights, devices[0]), Path(
-            "general", likelihood.obstacle
-        )
-    checked = _checked_in_passing(likelihood, dataset, options)
-    feed = local_feed(likelihood, row_columns(likelihood), dataset.weights, devices)
-    return row_objective(
-        likelihood, ProcessFeed(feed) if spans_processes(devices) else feed, checked
+        objective = WholeObjective(likelihood, dataset.weights, local_devices(devices)[0])
+        return objective, Path("general", likelihood.obstacle)
+    checked, columns = _checked_in_passing(likelihood, dataset, options), row_columns(likelihood)
+    largest = max(columns, key=np.size)
+    if is_global(largest) and largest.is_fully_replicated:  # each process has all of the rows
+        columns, devices = list(map(np.asarray, columns)), local_devices(devices)
+    feed = local_feed(likelihood, columns, dataset.weights, devices)
+    feed = ProcessFeed(feed) if spans_processes(devices) else feed
+    return row_objective(likelihood, feed, checked)
+
+
+def refuse_stray_indices(
+    likelihood: Likelihood,
+    dataset: Dataset,
+    options: Options,
+    x: np.ndarray,
+    objective: Objective | None = None,
+) -> None:
+    """Refuse an index that is out of range in these rows, with no help from other processes."""
+    if not checks.doubtful_indices(likelihood):
+        return
+    if spans_processes(options.devices or ()) and not any(map(is_global, likelihood.arrays)):
+        options, objective = replace(options, devices=local_devices(options.devices)), None
+
+    def evaluated(version: Likelihood) -> Objective:
+        return choose_path(version, dataset, options)[0]
+
+    plain = objective or evaluated(likelihood)
+    checks.refuse_bad_indices(
+        likelihood, plain, lambda: evaluated(likelihood.strict()), x, dataset.kept
     )
+
+
+def is_global(array: Any) -> bool:
+    """Whether this is a JAX array that several processes hold between them."""
+    return isinstance(array, jax.Array) and not array.is_fully_addressable
+
+
+def local_devices(devices: Sequence[Any]) -> list[Any]:
+    return [device for device in devices if device.process_index == jax.process_index()]
 
 
 def spans_processes(devices: Sequence[Any]) -> bool:
@@ -60,12 +93,9 @@ def local_feed(
     count: int = 0,
 ) -> Feed:
     """This process's rows. Blocks are sized for `count` rows, if that is given."""
-    count, local = (
-        count or len(columns[0]),
-        [d for d in devices if d.process_index == jax.process_index()],
-    )
-    is_global = any(isinstance(c, jax.Array) and not c.is_fully_addressable for c in columns)
-    if local == jax.local_devices()[:1] and local[0].platform == "cpu" and not is_global:
+    count, local = count or len(columns[0]), local_devices(devices)
+    is_host = local == jax.local_devices()[:1] and local[0].platform == "cpu"
+    if is_host and not any(map(is_global, columns)):
         rows = host_block_rows(count, columns, likelihood.size)
         return HostFeed(
             [np.asarray(column) for column in columns], weights, rows, likelihood.calls_lapack

@@ -1,15 +1,18 @@
 """Setting up a fit on a stream."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from mlejax.data import Dataset, StreamedData
 from mlejax.errors import InputError
 from mlejax.evaluate.devices import default_devices
+from mlejax.evaluate.feeds import Feed
 from mlejax.evaluate.objective import Objective
 from mlejax.evaluate.spread import Chunk, ChunkedObjective, ProcessFeed, StreamFeed
 from mlejax.evaluate.whole import WholeObjective
@@ -17,72 +20,110 @@ from mlejax.report.results import Path
 from mlejax.trace.capture import data_leaves
 from mlejax.trace.likelihood import Likelihood
 from mlejax.workflow import checks
+from mlejax.workflow.buckets import with_mask
+from mlejax.workflow.chunks import chunk_rows, recut
 from mlejax.workflow.options import Options
-from mlejax.workflow.paths import local_feed, row_columns, row_objective, spans_processes
+from mlejax.workflow.paths import (
+    local_feed,
+    refuse_stray_indices,
+    row_columns,
+    row_objective,
+    spans_processes,
+)
 from mlejax.workflow.results import counted_rows
+from mlejax.workflow.specification import MASK
+from mlejax.workflow.splitting import why_not_in_pieces
+
+_PROBE_ROWS = 512  # on which the function is examined
+
+Retrace = Callable[[Dataset], Likelihood]
+Traced = tuple[Likelihood, Dataset]  # a chunk, and the likelihood that reads its arrays
 
 
 def stream_path(
-    likelihood: Likelihood,
-    source: StreamedData,
-    options: Options,
-    retrace: Callable[[Dataset], Likelihood],
-    x: np.ndarray,
+    likelihood: Likelihood, source: StreamedData, options: Options, retrace: Retrace, x: np.ndarray
 ) -> tuple[Objective, Path, float]:
     """The objective, how it is evaluated, and the number of rows after weighting."""
-    devices, first = options.devices or default_devices(()), source.first
+    devices, rows = options.devices or default_devices(()), chunk_rows(source.first)
+    chunks = partial(_chunks, source, MASK in likelihood.labels)
+    probe = next(chunks(_PROBE_ROWS))
+    if checks.row_count(source.first) == 1:  # an axis of length 1 looks like broadcasting
+        likelihood = retrace(probe)
+    if obstacle := why_not_in_pieces(likelihood, probe, retrace):
+        _require_declared_independent(obstacle, probe, options, retrace, x)
+    traces: dict[int, Likelihood] = {}
     counts: list[float] = []
-    doubtful: list[Likelihood] = []
 
-    def on(chunk: Dataset) -> Likelihood:
-        leaves = data_leaves(chunk.arguments)
-        return replace(likelihood, arrays=(*leaves, *likelihood.arrays[len(leaves) :]))
+    def at_own_size(chunk: Dataset) -> Likelihood:
+        if (count := checks.row_count(chunk)) not in traces:  # a whole chunk, or the last one
+            traces[count] = retrace(chunk)
+        own = _reading(traces[count], chunk)
+        return replace(own, rows=None) if obstacle else own
 
-    def surveyed() -> Iterator[Dataset]:
-        is_first_pass = not counts
-        for chunk in source.chunks():
-            if is_first_pass:
-                counts.append(counted_rows(chunk, checks.row_count(chunk)))
-                if not doubtful and checks.doubtful_indices(on(chunk)):
-                    doubtful.append(on(chunk))
-            yield chunk
+    def one_pass() -> Iterator[Traced]:
+        for chunk in chunks(rows):
+            yield at_own_size(chunk) if obstacle else _reading(likelihood, chunk), chunk
 
-    if obstacle := checks.why_not_splittable(likelihood, first, retrace):
-        if not options.independent_rows or spans_processes(devices):
-            raise InputError(
-                f"A stream is read in pieces, so its rows must be independent, but {obstacle}. If "
-                "each term does depend on its own row alone, pass independent_rows=True."
-            )
-        checks.require_rows(likelihood, "A stream")
-        checks.require_independent_rows(
-            replace(likelihood, rows=None, obstacle=obstacle), first, retrace, x, "A stream"
+    def first_pass() -> Iterator[Traced]:
+        for own, chunk in one_pass():
+            if checks.doubtful_indices(own):
+                refuse_stray_indices(at_own_size(chunk), chunk, options, x)
+            counts.append(counted_rows(chunk, checks.row_count(chunk)))
+            yield own, chunk
+
+    if obstacle:
+        part = partial(_whole_chunk, {}, devices[0])
+        objective = ChunkedObjective(lambda: map(part, one_pass()), map(part, first_pass()))
+        return objective, Path("general", obstacle), sum(counts)
+    feed = _row_feed(likelihood, one_pass, first_pass(), devices)
+    is_checked = (False,) * len(row_columns(likelihood))  # the reader has looked for NaN
+    return *row_objective(likelihood, feed, is_checked), sum(counts)
+
+
+def _chunks(source: StreamedData, takes_mask: bool, rows: int) -> Iterator[Dataset]:
+    needs_mask = takes_mask and MASK not in source.first.arguments
+    for chunk in recut(source.chunks(), rows):
+        yield with_mask(chunk, partial(np.ones, dtype=bool)) if needs_mask else chunk
+
+
+def _reading(likelihood: Likelihood, chunk: Dataset) -> Likelihood:
+    leaves = data_leaves(chunk.arguments)
+    return replace(likelihood, arrays=(*leaves, *likelihood.arrays[len(leaves) :]))
+
+
+def _require_declared_independent(
+    obstacle: str, probe: Dataset, options: Options, retrace: Retrace, x: np.ndarray
+) -> None:
+    if not options.independent_rows:
+        raise InputError(
+            f"A stream is read in pieces, so its rows must be independent, but {obstacle}. If "
+            "each term does depend on its own row alone, pass independent_rows=True."
         )
+    unproved = replace(retrace(probe), rows=None, obstacle=obstacle)
+    checks.require_rows(unproved, "A stream")
+    checks.require_independent_rows(unproved, probe, retrace, x, "A stream")
 
-        def build(edit: Callable[[Likelihood], Likelihood]) -> tuple[Objective, Path]:
-            def parts() -> Iterator[Objective]:
-                return (
-                    WholeObjective(edit(retrace(chunk)), chunk.weights, devices[0])
-                    for chunk in surveyed()
-                )
 
-            return ChunkedObjective(parts), Path("general", obstacle)
-    else:
+def _row_feed(
+    likelihood: Likelihood,
+    one_pass: Callable[[], Iterator[Traced]],
+    first_pass: Iterator[Traced],
+    devices: Sequence[Any],
+) -> Feed:
+    def columns(chunks: Iterator[Traced]) -> Iterator[Chunk]:
+        return ((row_columns(own), chunk.weights) for own, chunk in chunks)
 
-        def chunks() -> Iterator[Chunk]:
-            return ((row_columns(on(chunk)), chunk.weights) for chunk in surveyed())
+    feed_for = partial(local_feed, likelihood, devices=devices)
+    feed = StreamFeed(lambda: columns(one_pass()), feed_for, columns(first_pass))
+    return ProcessFeed(feed) if spans_processes(devices) else feed
 
-        feed_for = partial(
-            local_feed, likelihood, devices=devices, count=max(checks.row_count(first), 2**13)
-        )
-        feed: Any = StreamFeed(chunks, feed_for, chunks())
-        feed = ProcessFeed(feed) if spans_processes(devices) else feed
 
-        def build(edit: Callable[[Likelihood], Likelihood]) -> tuple[Objective, Path]:
-            return row_objective(edit(likelihood), feed, (False,) * len(row_columns(likelihood)))
-
-    objective, path = build(lambda same: same)
-    if doubtful:
-        checks.refuse_bad_indices(
-            doubtful[0], objective, lambda: build(Likelihood.strict)[0], x, None
-        )
-    return objective, path, sum(counts)
+def _whole_chunk(made: dict[int, WholeObjective], device: Any, traced: Traced) -> Objective:
+    """The general path on one chunk. Chunks of one length share the kernels in `made`."""
+    likelihood, chunk = traced
+    if (count := checks.row_count(chunk)) not in made:
+        made[count] = WholeObjective(likelihood, chunk.weights, device)
+    part = copy(made[count])
+    weights = () if chunk.weights is None else (chunk.weights,)
+    part.arrays = jax.device_put((*likelihood.arrays, *weights), device)
+    return part

@@ -13,6 +13,7 @@ from mlejax.solve.batch import Chunk
 from mlejax.solve.lockstep import Status
 from mlejax.solve.problem import put
 from mlejax.solve.quadratic import diagonal
+from mlejax.workflow.buckets import as_index
 
 
 class Tally:
@@ -36,19 +37,15 @@ class Tally:
         self._verdicts: list[tuple[np.ndarray, Verdict]] = []
 
     def record_chunk(self, chunk: Chunk) -> None:
-        first, last = chunk.datasets[[0, -1]]
-        is_run = last - first + 1 == len(chunk.datasets) and (np.diff(chunk.datasets) == 1).all()
-        self._brief[slice(first, last + 1) if is_run else chunk.datasets] = chunk.brief
+        self._brief[as_index(chunk.datasets)] = chunk.brief
         self._chunks.append((chunk.datasets, chunk.details))
 
     def record(
         self, datasets: np.ndarray, verdict: Verdict, rivals: list[Rival] | None = None
     ) -> None:
         self.iterations[datasets], self.value[datasets] = verdict.iterations, verdict.point.value
-        self.x[datasets], self.errors[datasets] = (
-            verdict.point.x,
-            np.sqrt(diagonal(verdict.covariance)),
-        )
+        self.x[datasets] = verdict.point.x
+        self.errors[datasets] = np.sqrt(diagonal(verdict.covariance))
         self.causes[datasets], self.redundant[datasets] = verdict.causes, verdict.redundant
         self._verdicts.append((datasets, verdict))
         if rivals:
@@ -65,6 +62,7 @@ class Tally:
         return datasets[~is_bad]
 
     def verdict(self) -> Verdict:
+        """All results with their matrices. The careful solver's replace the compiled one's."""
         count, size = self.x.shape
         details = np.full((count, 1 + size + 2 * size**2), np.nan)
         for datasets, chunk in self._chunks:
