@@ -3,6 +3,7 @@
 import jax
 
 from mlejax import stats
+from mlejax.caching import cache_compilations
 from mlejax.data import shared, stream
 from mlejax.declare.declarations import (
     bounded,
@@ -19,9 +20,9 @@ from mlejax.decorator import Model, model
 from mlejax.diagnose.messages import Problem
 from mlejax.errors import FitWarning, InputError
 from mlejax.infer.sandwiches import cluster, hac, robust
+from mlejax.report.comparing import compare, lr_test, vuong_test
 from mlejax.report.fit import Fit
 from mlejax.report.fits import Fits
-from mlejax.report.results import lr_test
 
 jax.config.update("jax_enable_x64", True)
 
@@ -33,8 +34,10 @@ __all__ = [
     "Model",
     "Problem",
     "bounded",
+    "cache_compilations",
     "cluster",
     "coefficients",
+    "compare",
     "correlation",
     "covariance",
     "hac",
@@ -49,4 +52,5 @@ __all__ = [
     "simplex",
     "stats",
     "stream",
+    "vuong_test",
 ]

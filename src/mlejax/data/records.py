@@ -1,12 +1,14 @@
 """What the data stage is asked for, and what it hands to the later stages."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from mlejax.data.formula import Formula
+
+BYSTANDER = "(earlier) "  # begins the name of an argument that only has a say in dropping rows
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,28 @@ class Request:
     missing: str = "raise"
     freq_weights: Any = None
     sampling_weights: Any = None
+
+    def with_arguments(self, extra: Mapping[str, Any]) -> "Request":
+        """With more arguments, which are given by keyword."""
+        arguments = {**self.arguments, **dict.fromkeys(extra, False)}
+        return replace(self, arguments=arguments, keywords={**self.keywords, **extra})
+
+    def on_rows_of(self, earlier: "Request | None") -> "Request":
+        """Also dropping the rows that data of the `earlier` request, now replaced, had dropped."""
+        if earlier is None or "drop" != earlier.missing or "drop" != self.missing:
+            return self
+        replaced = {
+            name: earlier.keywords.get(name, name)
+            for name, is_required in earlier.arguments.items()
+            if (is_required or name in earlier.keywords)
+            and self.keywords.get(name) is not earlier.keywords.get(name)
+        }
+        for name in "freq_weights", "sampling_weights":
+            if getattr(earlier, name) is not None and getattr(earlier, name) is not getattr(
+                self, name
+            ):
+                replaced[name] = getattr(earlier, name)
+        return self.with_arguments({BYSTANDER + name: value for name, value in replaced.items()})
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from mlejax.data.column import Column
 from mlejax.data.formula import design
 from mlejax.data.gather import Inputs, Reader, gather
 from mlejax.data.labels import require_labels
-from mlejax.data.records import Dataset, Ragged, Request
+from mlejax.data.records import BYSTANDER, Dataset, Ragged, Request
 from mlejax.data.weights import ALL_ZERO, require_weights
 from mlejax.errors import InputError, listing
 
@@ -86,6 +86,8 @@ def encode(inputs: Inputs, fitted: Dataset | None = None) -> Dataset:
         return _stored(column)
 
     for name, tree in inputs.arguments.items():
+        if name.startswith(BYSTANDER):
+            continue
         if (formula := inputs.formulas.get(name)) is not None:
             known = fitted.formulas.get(name) if fitted is not None else None
             if known is not None and known.text == formula.text:

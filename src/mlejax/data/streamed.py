@@ -1,7 +1,7 @@
 """Binding a stream: the same columns, codes and types for every chunk of every pass."""
 
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -76,15 +76,28 @@ class StreamedData:
 
     def chunks(self) -> Iterator[Dataset]:
         """One pass over the data, prepared a little ahead on a background thread."""
-        return _read_ahead(self._checked())
+        return _read_ahead(self._checked(self._passes, lambda chunk, _: chunk))
 
-    def _checked(self) -> Generator[Dataset]:
+    def chunks_with(self, names: list[str]) -> Iterator[tuple[Dataset, list[Column]]]:
+        """One pass in which each chunk comes with its rows of some other columns."""
+
+        def joined(chunk: Dataset, columns: Columns) -> tuple[Dataset, list[Column]]:
+            rows = slice(None) if chunk.kept is None else chunk.kept
+            return chunk, [columns[name].take(rows) for name in names]
+
+        own = self._passes
+        for name in names:
+            Reader(own.stream.outline()).named(name)
+        wider = _Passes(own.stream, list(dict.fromkeys([*own.names, *names])), own.request)
+        return _read_ahead(self._checked(own if wider.names == own.names else wider, joined))
+
+    def _checked(self, passes: _Passes, use: Callable[[Dataset, Columns], Any]) -> Generator[Any]:
         has_weight = self.first.weights is None
-        for origin, _, inputs in self._passes.read(self._rows):
+        for origin, columns, inputs in passes.read(self._rows):
             with _located(origin):
-                chunk = _like(_encode(inputs, self.first), self.first, self._passes.request)
+                chunk = _like(_encode(inputs, self.first), self.first, passes.request)
             has_weight = has_weight or bool(np.any(chunk.weights))
-            yield chunk
+            yield use(chunk, columns)
         if not has_weight:
             raise InputError(ALL_ZERO)
 
@@ -255,7 +268,7 @@ def _located(origin: str) -> Iterator[None]:
         raise InputError(f"In {origin}: {error}") from None
 
 
-def _read_ahead(items: Generator[Dataset]) -> Iterator[Dataset]:
+def _read_ahead(items: Generator[Any]) -> Iterator[Any]:
     """Run `items` on one background thread, at most `_READ_AHEAD` steps ahead of the consumer."""
     with ThreadPoolExecutor(1, "mlejax-stream") as thread:
         pending = [thread.submit(next, items, None) for _ in range(_READ_AHEAD)]

@@ -71,7 +71,7 @@ class BlockObjective(Objective):
         self.rows, self.cost = feed.count, self._cost_per_row * feed.count
         self._kernels: dict[int, Kernels] = {}
 
-    def _call(self, kind: str, cure: bool, x: np.ndarray, basis: Any, block: Block) -> jax.Array:
+    def on_block(self, kind: str, cure: bool, x: np.ndarray, basis: Any, block: Block) -> jax.Array:
         size, form = self.feed.block_rows, self.form
         if size not in self._kernels:
             summand = partial(_block_parts, form, self.checked, size)
@@ -86,7 +86,9 @@ class BlockObjective(Objective):
         self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool
     ) -> np.ndarray:
         calls = zip(x, [None] * len(x) if basis is None else basis, strict=True)
-        return np.array([self.feed.total(partial(self._call, kind, cure, *call)) for call in calls])
+        return np.array(
+            [self.feed.total(partial(self.on_block, kind, cure, *call)) for call in calls]
+        )
 
     def sample(self, count: int, rng: np.random.Generator) -> Self:
         part = copy(self)
@@ -96,6 +98,6 @@ class BlockObjective(Objective):
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
         for block in self.feed.blocks():
-            yield np.asarray(self._call("terms", False, x, None, block))[
+            yield np.asarray(self.on_block("terms", False, x, None, block))[
                 block.span[1] : block.span[2]
             ]

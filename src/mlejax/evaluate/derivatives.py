@@ -79,13 +79,7 @@ def derivatives(
     if kind == "terms":
         return [at(x).terms]
     if kind in ("outer", "outer squared", "scores"):
-        parts, scores = _scores(at, x, mode, along)
-        weights = jnp.ones(len(scores)) if parts.weights is None else parts.weights
-        scores = jnp.where(weights[:, None] != 0, scores, 0.0)
-        if kind == "scores":
-            return [parts.total(), scores]
-        outer = (scores.T * (weights if kind == "outer" else weights**2)) @ scores
-        return [parts.total(), weights @ scores, outer]
+        return _from_scores(kind, *_scores(at, x, mode, along))
 
     def total(x: jax.Array) -> jax.Array:
         return at(x).total()
@@ -128,8 +122,11 @@ def _for_each_direction(at_once: int, function: Callable[..., Any], directions: 
 
 
 def _scores(at: AtPoint, x: jax.Array, mode: str, along: Callable[..., Any]) -> tuple[Parts, Any]:
+    """The gradient of each term, and then that of the scalar."""
+
     def terms(x: jax.Array) -> jax.Array:
-        return at(x).terms
+        parts = at(x)
+        return jnp.append(parts.terms, parts.scalar)
 
     if mode == "forward":
         _, columns = along(lambda v: jax.jvp(terms, (x,), (v,)), jnp.eye(len(x)))
@@ -138,6 +135,16 @@ def _scores(at: AtPoint, x: jax.Array, mode: str, along: Callable[..., Any]) -> 
         _, push_forward = jax.vjp(pull_back, jnp.ones_like(values))
         _, columns = along(lambda v: ((), push_forward((v,))[0]), jnp.eye(len(x)))
     return at(x), columns.T
+
+
+def _from_scores(kind: str, parts: Parts, gradients: jax.Array) -> list[jax.Array]:
+    """The kind "scores" is one table, with each row's weight before its unweighted score."""
+    weights = jnp.ones(len(parts.terms)) if parts.weights is None else parts.weights
+    scores = jnp.where(weights[:, None] != 0, gradients[:-1], 0.0)
+    if kind == "scores":
+        return [jnp.column_stack([weights, scores])]
+    outer = (scores.T * (weights if kind == "outer" else weights**2)) @ scores
+    return [parts.total(), weights @ scores + gradients[-1], outer]
 
 
 def _differenced(first: Callable[..., Any], total: Any, x: Any, directions: Any) -> jax.Array:

@@ -1,7 +1,7 @@
 """A batch of verdicts on the scale that the function sees."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -65,6 +65,7 @@ class Estimates:
     free_count: int
     loglik: np.ndarray
     nobs: np.ndarray
+    penalty: np.ndarray | None = field(default=None, kw_only=True)  # which `loglik` leaves out
 
     def one(self, i: int) -> "Estimates":
         def details() -> tuple[Verdict, np.ndarray | None]:
@@ -79,7 +80,23 @@ class Estimates:
             self.free_count,
             self.loglik[[i]],
             self.nobs[[i]],
+            penalty=None if self.penalty is None else self.penalty[[i]],
         )
+
+    def with_covariance(self, covariance: np.ndarray | None) -> "Estimates":
+        verdict = self.details()[0]
+        brief = brief_of(self.layout, verdict, covariance, self.fixed)
+        return replace(self, brief=brief, details=lambda: (verdict, covariance))
+
+    @property
+    def x(self) -> np.ndarray:
+        """The estimates as working vectors."""
+        return self.brief.values if self.layout.is_plain else self.details()[0].point.x
+
+    @property
+    def has_information(self) -> bool:
+        """False for a fit with so many parameters that it never formed a Hessian."""
+        return self.details()[0].covariance.size > 0
 
     @cached_property
     def worst(self) -> np.ndarray:
@@ -119,10 +136,14 @@ class Estimates:
 
     @cached_property
     def information(self) -> np.ndarray | None:
-        verdict, covariance = self.details()
-        if covariance is None or self.layout.is_plain:
-            return None if covariance is None else verdict.point.information
-        return transposed(self._to_working) @ verdict.point.information @ self._to_working
+        return None if self.details()[1] is None else self.observed_information
+
+    @property
+    def observed_information(self) -> np.ndarray:
+        found = self.details()[0].point.information
+        if self.layout.is_plain:
+            return found
+        return transposed(self._to_working) @ found @ self._to_working
 
     @property
     def nparams(self) -> np.ndarray:

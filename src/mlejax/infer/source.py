@@ -1,21 +1,22 @@
 """What a fit keeps of its likelihood and data, for the inference that follows it."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from mlejax.data import Dataset, Request
+from mlejax.data import Dataset, Ragged, Request
 from mlejax.diagnose.verdict import Context
 from mlejax.errors import InputError
+from mlejax.infer.covariance import Rows
 from mlejax.infer.sandwiches import Cluster
 from mlejax.solve.problem import Problems
 from mlejax.trace.likelihood import Likelihood
 
-_SPOT_CHECKS = 512  # rows of each array
+_SPOT_ROWS, _SPOT_VALUES = 512, 2**13  # the most of each array that a checksum reads
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,54 +28,82 @@ class Given:
     dataset: Dataset  # what `request` made of `data`
 
 
-@dataclass(frozen=True, eq=False)
-class Source:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Origin:
+    """What the results of one dataset and of many both keep."""
+
+    parts: tuple[Problems, ...]  # that hold all the datasets; the objectives include any penalty
+    context: Context
+    rows: Rows
+    cov: Any  # the kind of covariance, with any clusters as codes
+    is_intact: Callable[[], bool]  # is the data still what was fitted?
+    refit: Callable[..., Any]  # from changed keywords to the new result
+    require_rows: Callable[[str], None]  # refuses this use unless rows hold the whole likelihood
+    given: Given
+    coded: Callable[[Cluster], Cluster] | None = None  # from column names to codes for the rows
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Source(Origin):
     """One dataset's likelihood.
 
     A caller that fits a derived dataset, such as one row for each group, swaps in its own
     `refit`, `given` and `coded`. Everything else is about the derived rows.
     """
 
-    problems: Problems  # one problem; its objective includes any penalty
-    context: Context
-    likelihood: Likelihood  # without the penalty
+    likelihood: Likelihood
     dataset: Dataset  # of a stream, the first chunk
-    cov: Any  # the kind of covariance, with any clusters as codes
-    fingerprint: int
-    refit: Callable[..., Any]  # from changed keywords of `fit` to the new fit
-    restart: Callable[[np.ndarray], Any]  # from a working vector to the fit that starts there
-    require_rows: Callable[[str, bool], None]  # refuses a use of rows, or of independent ones
-    reweighted: Callable[..., Any]  # the estimates under many sets of weights
-    chunks: Callable[[], Iterator[Dataset]] | None = None  # one pass over a stream
-    given: Given | None = None
-    coded: Callable[[Cluster], Cluster] | None = None  # from column names to codes for the rows
+    is_streamed: bool
+    restart: Callable[[np.ndarray, Any], Any]  # from a working vector and `cov` to a new fit
+    reweighted: Callable[..., Any]  # see `workflow.resampling` for these two
+    simulated: Callable[..., Any]
+
+    @property
+    def problems(self) -> Problems:
+        return self.parts[0]
 
 
-def fingerprint(*trees: Any) -> int:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sources(Origin):
+    """The likelihoods of many datasets."""
+
+    one: Callable[[int, Any], Source]  # from a position and this record's `cov`
+
+
+Kept = TypeVar("Kept", bound=Origin)
+
+
+def watch(*trees: Any) -> Callable[[], bool]:
+    """A check that the arrays in `trees` have not been changed since this call."""
+    leaves = (leaf.values if isinstance(leaf, Ragged) else leaf for leaf in jax.tree.leaves(trees))
+    arrays = [np.atleast_1d(a) for a in leaves if isinstance(a, np.ndarray) and a.size]
+    before = _fingerprint(arrays)
+    return lambda: _fingerprint(arrays) == before
+
+
+def _fingerprint(arrays: list[np.ndarray]) -> int:
     """A checksum of evenly spaced rows: cheap, and changed by nearly any edit of a column."""
     total = 0
-    for array in jax.tree.leaves(trees):
-        if isinstance(array, np.ndarray) and array.size:
-            rows = np.atleast_1d(array)
-            count = max(1, min(_SPOT_CHECKS, 64 * _SPOT_CHECKS // rows[0].size))
-            total = zlib.crc32(rows[:: max(1, len(rows) // count)].tobytes(), total)
+    for array in arrays:
+        count = max(1, min(_SPOT_ROWS, _SPOT_VALUES // array[0].size))
+        total = zlib.crc32(array[:: max(1, len(array) // count)].tobytes(), total)
     return total
 
 
-def usable(source: Source | None, use: str) -> Source:
+def usable(source: Kept | None, use: str) -> Kept:
     """`source`, if it is there and its data is still what was fitted."""
     if source is None:
+        raise without_source(use)
+    if not source.is_intact():
         raise InputError(
-            f"{use} needs the model and its data, which a fit loaded from disk does not hold. "
-            "Fit again with `start=` set to the loaded fit, which takes few steps."
+            f"{use} reads the fitted data again, but it has been changed in place since the fit, "
+            "which keeps no copy. Fit again, or change a copy of the data."
         )
-    if fingerprint(source.likelihood.arrays, source.dataset.weights) != source.fingerprint:
-        raise data_changed(use)
     return source
 
 
-def data_changed(use: str) -> InputError:
+def without_source(use: str) -> InputError:
     return InputError(
-        f"{use} reads the fitted data again, but it has been changed in place since the fit, "
-        "which keeps no copy. Fit again, or change a copy of the data."
+        f"{use} needs the model and its data, which a fit loaded from disk does not hold. "
+        "Fit again with `start=` set to the loaded fit, which takes few steps."
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from operator import index
 from typing import Any
 
@@ -12,6 +12,7 @@ from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS
 from mlejax.errors import listing
 from mlejax.infer.sample import Sample
+from mlejax.infer.source import Source, Sources, usable
 from mlejax.report.fit import Fit
 from mlejax.report.frames import frame
 from mlejax.report.results import Results
@@ -28,7 +29,11 @@ class Fits(Results):
     keys: np.ndarray
     _problems_of: Callable[[int], tuple[Problem, ...]]
     _sample_of: Callable[[int], Sample]
+    _source: Sources | None = None  # None for results that were loaded from disk
     _is_single = False
+
+    def _origin(self, use: str) -> Sources:
+        return usable(self._source, use)
 
     @cached_property
     def status(self) -> np.ndarray:
@@ -51,9 +56,14 @@ class Fits(Results):
     def __getitem__(self, position: int) -> Fit:
         i = range(len(self))[index(position)]
         title, estimates = f"{self.title} on dataset {self.keys[i]}", self._estimates.one(i)
-        return Fit(
-            title, self.path, self.cov_type, estimates, self._sample_of(i), self._problems_of(i), ()
-        )
+
+        @cache
+        def source() -> Source:
+            origin = self._origin("This")
+            return origin.one(i, origin.cov)
+
+        own = estimates, self._sample_of(i), self._problems_of(i), (), source
+        return Fit(title, self.path, self.cov_type, *own)
 
     def __iter__(self) -> Iterator[Fit]:
         return map(self.__getitem__, range(len(self)))

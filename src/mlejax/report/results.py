@@ -1,17 +1,24 @@
 """What `Fit` and `Fits` have in common: the estimates, by name."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy.special import ndtr
 
-from mlejax.errors import InputError, suggestion
-from mlejax.infer.estimates import Estimates
-from mlejax.infer.hypotheses import ChiSquaredTest, likelihood_ratio
+from mlejax.errors import FitWarning, InputError
+from mlejax.infer.covariance import checked_kind, covariance
+from mlejax.infer.estimates import Estimates, normal_quantile
+from mlejax.infer.hypotheses import ChiSquaredTest, score, wald
 from mlejax.infer.sample import Sample
-from mlejax.report.summary import Summary
+from mlejax.infer.sandwiches import Cluster
+from mlejax.infer.source import Origin
+from mlejax.report.derived import Derived, derived
+from mlejax.report.labels import Names, elements, picked
+from mlejax.report.profiling import parameter_limits
+from mlejax.report.summary import Shown, wald_columns
 
 
 @dataclass(frozen=True)
@@ -26,7 +33,7 @@ class Path:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Results:
+class Results(Shown):
     title: str
     path: Path
     cov_type: str
@@ -79,6 +86,11 @@ class Results:
         return self._own(self._estimates.loglik)
 
     @property
+    def penalty(self) -> Any:
+        """The penalty at the estimate, which was maximised along with `loglik`; or None."""
+        return self._own(self._estimates.penalty)
+
+    @property
     def nobs(self) -> Any:
         """The number of terms, counting frequency weights; NaN where a total hides them."""
         nobs = self._own(self._estimates.nobs)
@@ -118,57 +130,115 @@ class Results:
         return self._own(self._estimates.bic)
 
     def confint(
-        self, level: float = 0.95, method: str = "wald", params: str | Sequence[str] | None = None
+        self, level: float = 0.95, method: str = "wald", params: Names = None
     ) -> dict[str, Any]:
         """Confidence intervals, shaped like `params` with a last axis of (lower, upper).
 
-        `params` picks parameters or single labels such as ``"beta[age]"``. Limits never
-        leave the declared range.
+        "wald" is the estimate plus or minus z errors. "profile" holds the values that a
+        likelihood-ratio test would not reject: it follows a skewed likelihood, works on a bound
+        and may be open-ended, but it trusts the model whatever `cov` is. `params` picks
+        parameters or single labels such as ``"beta[age]"``. Limits never leave the declared range.
         """
-        if method != "wald":
-            raise InputError(f'`method` must be "wald", not {method!r}.')
-        limits = self._own(self._estimates.wald_limits(level))
-        by_name = self._estimates.layout.nested(limits, axis=-2)
-        if params is None:
-            return by_name
-        known = {name: limits[..., i, :] for i, name in enumerate(self.names)} | by_name
-        for name in (wanted := [params] if isinstance(params, str) else list(params)):
-            if name not in known:
-                raise InputError(f"{name!r} is not a parameter.{suggestion(name, known)}")
-        return {name: known[name] for name in wanted}
+        estimates = self._estimates
+        normal_quantile(level)
+        if method == "wald":
+            limits = estimates.wald_limits(level)
+        elif method == "profile":
+            chosen = elements(estimates.layout, params)
+            limits = parameter_limits(self._origin("A profile"), estimates, chosen, level)
+        else:
+            raise InputError(f'`method` must be "wald" or "profile", not {method!r}.')
+        return picked(estimates.layout, self._own(limits), params)
+
+    def derive(self, fn: Callable[..., Any], data: Any = None, /, **keywords: Any) -> Derived:
+        """A function of the parameters, with errors by the delta method and intervals.
+
+        `fn` takes parameters and data by name. Its data comes from `keywords`, from new `data`
+        by way of the fitted formulas, or else from the fit itself.
+        """
+        origin = partial(self._origin, "This use of `derive`")
+        return derived(self._estimates, origin, self._is_single, fn, data, keywords)
+
+    def wald_test(self, fn: Callable[..., Any]) -> ChiSquaredTest:
+        """The test that `fn` of the parameters is zero, with this fit's covariance.
+
+        `fn` may be nonlinear and may return several values. The statistic then depends on how
+        the hypothesis is written, which that of `lr_test` does not.
+        """
+        if self._estimates.cov is None:
+            raise InputError("`wald_test` needs a covariance, but the fit was made with cov=None.")
+        return wald(self.derive(fn)._delta, self._is_single)
+
+    def score_test(self, *labels: str, cov: Any = None) -> ChiSquaredTest:
+        """The test of releasing the fixed parameters, or those among them that `labels` name.
+
+        It needs no fit of the full model. `cov` is that of this fit unless given.
+        """
+        origin, estimates = self._origin("`score_test`"), self._estimates
+        chosen = np.zeros(len(self.names), bool)
+        chosen[elements(estimates.layout, labels or None)] = True
+        released = origin.parts[0].held[0] & chosen[estimates.layout.homes]
+        if not released.any():
+            raise InputError("`score_test` needs parameters to release. Fit with fix={...} first.")
+        kind = origin.cov or checked_kind("auto", origin.rows.weight_kind)
+        if cov is not None and (kind := self._kind(origin, cov)) is None:
+            kind = self.refit(cov=cov)._origin("`score_test`").cov
+        return score(estimates, origin, released, kind, self._is_single)
+
+    def refit(self, **changes: Any) -> Self:
+        """The same rows under other options or formulas. A change of `cov` alone solves nothing."""
+        origin = self._origin("`refit`")
+        if changes.keys() == {"cov"} and self._estimates.has_information:
+            kind = self._kind(origin, changes["cov"])
+            if kind is not None or changes["cov"] is None:
+                return self._with_covariance(origin, kind, changes["cov"])
+        found: Self = origin.refit(**changes)
+        counts = found._estimates.nobs, self._estimates.nobs
+        if (
+            not changes.keys() & {"freq_weights", "sampling_weights", "missing", "unit"}
+            and (counts[0] < counts[1]).any()
+            and origin.given.request.missing == "drop"
+        ):
+            raise InputError(
+                "`refit` keeps the same rows, but the new columns have missing values in some of "
+                "them. Fit the model with more columns first and refit the smaller one from it."
+            )
+        if notice := found.notice():
+            warnings.warn(notice, FitWarning, stacklevel=2)
+        return found
+
+    def _kind(self, origin: Origin, cov: Any) -> Any:
+        """`cov`, checked and with clusters as codes; None if only a new fit can code them."""
+        kind = checked_kind(cov, origin.rows.weight_kind)
+        if kind not in ("observed", None):
+            origin.require_rows("This kind of `cov`")
+        if isinstance(kind, Cluster):
+            return origin.coded(kind) if origin.coded else None
+        return kind
+
+    def _with_covariance(self, origin: Origin, kind: Any, asked: Any) -> Self:
+        verdict = self._estimates.details()[0]
+        found, cov_type = covariance(kind, origin.parts, verdict, origin.rows)
+        changed: dict[str, Any] = {
+            "_source": replace(origin, cov=kind, refit=partial(origin.refit, cov=asked))
+        }
+        estimates = self._estimates.with_covariance(found)
+        return replace(self, cov_type=cov_type, _estimates=estimates, **changed)
+
+    def _origin(self, use: str) -> Origin:
+        """The likelihood and data behind these results, which `use` needs."""
+        raise NotImplementedError
+
+    @property
+    def _reml_design(self) -> Any:
+        """Likelihoods can be compared only where this is equal."""
+        return getattr(self, "reml", ())
+
+    def notice(self) -> str:
+        """What a `FitWarning` says about these results, or nothing if all is well."""
+        raise NotImplementedError
 
     def _columns(self, level: float) -> dict[str, np.ndarray]:
         """The coefficient table. Each column is (datasets, natural values)."""
-        estimates = self._estimates.brief
-        z = estimates.values / np.where(estimates.errors > 0, estimates.errors, np.nan)
-        lower, upper = np.moveaxis(self._estimates.wald_limits(level), -1, 0)
-        return {
-            "estimate": estimates.values,
-            "se": estimates.errors,
-            "z": z,
-            "pvalue": 2 * ndtr(-np.abs(z)),
-            "lower": lower,
-            "upper": upper,
-        }
-
-    def summary(self, level: float = 0.95) -> Summary:
-        raise NotImplementedError
-
-    def __repr__(self) -> str:
-        return repr(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
-
-
-def lr_test(restricted: Results, full: Results) -> ChiSquaredTest:
-    """The likelihood-ratio test of a `restricted` fit against the `full` one that contains it.
-
-    Both must be maxima on the same observations. Two `Fits` are tested dataset by dataset.
-    """
-    if not isinstance(restricted, Results) or type(restricted) is not type(full):
-        raise InputError("`lr_test` takes two results of `fit`, or two of `fit_many`.")
-    if not np.array_equal(getattr(restricted, "keys", ()), getattr(full, "keys", ())):
-        raise InputError("The two batches have different datasets: compare their `keys`.")
-    samples = restricted._sample, full._sample
-    return likelihood_ratio(restricted._estimates, full._estimates, samples, full._is_single)
+        brief = self._estimates.brief
+        return wald_columns(brief.values, brief.errors, self._estimates.wald_limits(level))

@@ -6,10 +6,17 @@ from dataclasses import dataclass
 from html import escape
 
 import numpy as np
+from scipy.special import ndtr
 
 _WIDTH = 88
 _MOST_ROWS = 200
 _LEFT, _RIGHT = 'style="text-align:left"', 'style="text-align:right"'
+_LATEX = str.maketrans(
+    {sign: f"\\{sign}" for sign in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "\n": " ", "\r": " "}
+    | {"[": "{[}", "]": "{]}", "*": "{*}"}  # the end of a row would read these as its options
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,6 +28,7 @@ class Summary:
     facts: Sequence[tuple[str, str]]
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    footer: int = 0  # how many of the last rows are set apart by a rule
 
     def __repr__(self) -> str:
         lines = []
@@ -32,7 +40,20 @@ class Summary:
         table = _aligned([self.header, *self.rows], left=(0,))
         rule = "-" * max(map(len, table))
         facts = _aligned(self._fact_rows(), left=(0, 1, 2, 3))
-        return "\n".join([*lines, self.title, *facts, rule, table[0], rule, *table[1:], rule])
+        return "\n".join([*lines, self.title, *facts, *self._ruled(table, rule)])
+
+    def _ruled(self, table: list[str], rule: str) -> list[str]:
+        end = len(table) - self.footer
+        footer = [*table[end:], rule] if self.footer else []
+        return [rule, table[0], rule, *table[1:end], rule, *footer]
+
+    def to_latex(self) -> str:
+        """The table as a ``tabular`` that needs no package, and then the notices."""
+        rows = ([cell.translate(_LATEX) for cell in row] for row in [self.header, *self.rows])
+        table = self._ruled([" & ".join(row) + r" \\" for row in rows], r"\hline")
+        opening = rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}"
+        notices = ["\n" + notice.translate(_LATEX) for notice in self.notices]
+        return "\n".join([opening, *table, r"\end{tabular}", *notices])
 
     def __contains__(self, text: str) -> bool:
         return text in repr(self)
@@ -59,6 +80,19 @@ class Summary:
             f"<div>{notices}<p><b>{_html(self.title)}</b></p><table>{facts}</table>"
             f"<table><thead>{_html_row(self.header, 'th')}</thead><tbody>{body}</tbody></table></div>"
         )
+
+
+class Shown:
+    """A result that prints as its summary."""
+
+    def summary(self) -> Summary:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
 
 
 def _html(text: str) -> str:
@@ -93,3 +127,27 @@ def shown_rows(count: int) -> tuple[range, list[str]]:
     if count <= _MOST_ROWS:
         return range(count), []
     return range(_MOST_ROWS // 4), [f"({count - _MOST_ROWS // 4:,} more)"]
+
+
+def wald_columns(
+    values: np.ndarray, errors: np.ndarray, limits: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The columns of a coefficient table."""
+    z = values / np.where(errors > 0, errors, np.nan)
+    tests = {"z": z, "pvalue": 2 * ndtr(-np.abs(z))}
+    return {
+        "estimate": values,
+        "se": errors,
+        **tests,
+        "lower": limits[..., 0],
+        "upper": limits[..., 1],
+    }
+
+
+def header(level: float) -> list[str]:
+    return ["", "Estimate", "Std. error", "z", "P>|z|", f"[{100 * level:g}% conf.", "interval]"]
+
+
+def figures(row: np.ndarray) -> list[str]:
+    """One row of the `wald_columns` as text."""
+    return list(map(number, row, (".7g", ".7g", ".2f", ".3f", ".7g", ".7g")))

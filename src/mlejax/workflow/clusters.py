@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from mlejax.data import Dataset
+from mlejax.data import Dataset, Request, Shared, Stream, bind_many
+from mlejax.data.column import Column
 from mlejax.data.gather import Reader
 from mlejax.errors import InputError, row_listing
+from mlejax.infer.meats import dense_codes
 from mlejax.infer.sandwiches import Cluster
-from mlejax.workflow.checks import row_count
 from mlejax.workflow.options import Options
 
 
@@ -21,38 +22,52 @@ def resolved(options: Options, data: Any, dataset: Dataset) -> Options:
 
 
 def coded(data: Any, dataset: Dataset, cov: Cluster) -> Cluster:
+    """A stream's clusters stay column names, and are coded as its chunks go by."""
+    if isinstance(data, Stream):
+        if not all(isinstance(group, str) for group in cov.groups):
+            raise InputError("With a stream, clusters must be names of its columns.")
+        return cov
     reader = Reader(data)
-    groups = [g for group in cov.groups for g in _listed(reader, group)]
-    names = cov.names if len(groups) == len(cov.groups) else tuple(map(str, groups))
-    return replace(cov, groups=tuple(_codes(reader, g, dataset) for g in groups), names=names)
+    return replace(cov, groups=tuple(_codes(reader, group, dataset.kept) for group in cov.groups))
 
 
-def _listed(reader: Reader, group: Any) -> list[Any]:
-    is_names = reader.table is not None and reader.lists_columns(group)
-    return list(group) if is_names and set(group) <= set(reader.table.names) else [group]  # type: ignore[union-attr]
-
-
-def _codes(reader: Reader, group: Any, dataset: Dataset) -> np.ndarray:
-    column, kept = reader.column(group, "the clusters"), dataset.kept
-    if column.values.ndim != 1:
+def _codes(reader: Reader, group: Any, kept: np.ndarray | None) -> np.ndarray:
+    column = reader.column(group, "the clusters")
+    if column.values.ndim != 1 or not len(column.values):
         raise InputError(
             f"Clusters need one label for each row, but {column.name} has shape "
             f"{column.values.shape}. For multi-way clusters write mle.cluster(a, b)."
         )
-    if kept is not None and len(column.values) > max(kept[-1], row_count(dataset)):
+    if kept is not None and len(column.values) > kept[-1]:
         column = column.take(kept)
-    if (gaps := np.flatnonzero(column.missing_rows())).size:
-        rows = row_listing(gaps if kept is None else kept[gaps])
-        raise InputError(
-            f"The cluster is missing in {column.name} ({rows}). Fill it in, or remove those rows."
-        )
+    require_present(column, kept)
     return dense_codes(np.asarray(column.values))
 
 
-def dense_codes(labels: np.ndarray) -> np.ndarray:
-    """The rank of each label among the distinct ones."""
-    if labels.dtype.kind in "iu" and int(labels.max()) - int(labels.min()) < 4 * len(labels):
-        shifted = labels.astype(np.int64, copy=False) - int(labels.min())
-        is_used = np.bincount(shifted) > 0  # much faster than sorting
-        return shifted if is_used.all() else (np.cumsum(is_used) - 1)[shifted]
-    return np.unique(labels, return_inverse=True)[1]
+def require_present(column: Column, positions: np.ndarray | None = None) -> None:
+    if (gaps := np.flatnonzero(column.missing_rows())).size:
+        rows = row_listing(gaps if positions is None else positions[gaps])
+        raise InputError(
+            f"The cluster is missing in {column.name} ({rows}). Fill it in, or remove those rows."
+        )
+
+
+def coded_for_many(data: Any, by: Any, request: Request, cov: Cluster) -> Cluster:
+    """Each group as something that gives a dataset's labels when indexed by its position.
+
+    The labels are bound beside the function's data, so that they are sorted and dropped alike.
+    """
+    reader, extra = Reader(data, stacked=by is None), dict[str, Any]()
+    for number, group in enumerate(cov.groups):
+        is_shared = isinstance(data if isinstance(group, str) else group, Shared)
+        require_present(column := reader.column(group, "the clusters", is_shared))
+        codes = Column(column.name, dense_codes(np.asarray(column.values)), offsets=column.offsets)
+        extra[f"(cluster {number})"] = Shared(codes) if is_shared else codes
+    datasets = bind_many(data, by, request.with_arguments(extra))
+
+    def by_dataset(name: str) -> Any:
+        own = datasets.arguments[name]
+        is_common = name in datasets.shared
+        return np.broadcast_to(own, (len(datasets.keys), *own.shape)) if is_common else own
+
+    return replace(cov, groups=tuple(map(by_dataset, extra)))

@@ -8,244 +8,173 @@ from typing import Any
 import jax
 import numpy as np
 
-from mlejax.data import Dataset, Datasets, Ragged, Stream, bind_many, unusable, why_bad
-from mlejax.declare.declarations import Declaration
+from mlejax.data import Dataset, Datasets, Ragged, Request, Stream, bind_many
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import Cause, Verdict
 from mlejax.errors import InputError
-from mlejax.evaluate.devices import default_devices
-from mlejax.evaluate.lanes import LaneForm
-from mlejax.evaluate.threads import serial_blas
-from mlejax.infer.covariance import DESCRIPTIONS, covariance
+from mlejax.infer.covariance import Rows, covariance
+from mlejax.infer.covariance import described as described_covariance
 from mlejax.infer.estimates import Brief, Estimates, brief_of
+from mlejax.infer.meats import dense_codes
 from mlejax.infer.sample import Sample
+from mlejax.infer.sandwiches import Cluster
+from mlejax.infer.source import Given, Source, Sources, watch
 from mlejax.report.fits import Fits
 from mlejax.report.results import Path
-from mlejax.solve.batch import LaneObjective
-from mlejax.solve.problem import Problems, take
-from mlejax.workflow import checks
-from mlejax.workflow.batches import solve_datasets
-from mlejax.workflow.buckets import MASK, Bucket, sort_into_buckets, template
-from mlejax.workflow.log import Progress
+from mlejax.solve.problem import take
+from mlejax.workflow import checks, scoring
+from mlejax.workflow.buckets import as_index
+from mlejax.workflow.clusters import coded_for_many
 from mlejax.workflow.options import Options, split_keywords
-from mlejax.workflow.prepare import call_on_data, context_for, declared_start, supplies_mask, traced
+from mlejax.workflow.penalties import penalty_values, unpenalised
+from mlejax.workflow.prepare import context_for
 from mlejax.workflow.results import described, observed_sample
+from mlejax.workflow.single import fit_dataset
 from mlejax.workflow.specification import Specification
-from mlejax.workflow.tally import Tally
+from mlejax.workflow.together import Solved, lane_objective, solve_together
 
 
-def fit_many(spec: Specification, data: Any, by: Any, keywords: Mapping[str, Any]) -> Fits:
+def fit_many(
+    spec: Specification,
+    data: Any,
+    by: Any,
+    keywords: Mapping[str, Any],
+    earlier: Request | None = None,
+) -> Fits:
+    """In a refit, the rows that the `earlier` request dropped are dropped again."""
     options, request = split_keywords(spec, keywords)
+    request = request.on_rows_of(earlier)
     if isinstance(data, Stream) or options.batch_size is not None:
         raise InputError("Streams and `batch_size` are for `fit`. `fit_many` takes data in memory.")
-    datasets = bind_many(data, by, request)
-    count, has_mask = len(datasets.keys), supplies_mask(spec, datasets.arguments)
-    usable = np.flatnonzero(~datasets.bad)
-    if not usable.size:
-        raise InputError(
-            f"No dataset can be fitted. The first, {datasets.keys[0]}: {why_bad(datasets, 0)}"
-        )
-    shapes = template(datasets, usable[0])
-    layout, start = declared_start(spec, shapes, options, partial(_start_of_each, datasets), count)
-    checks.refuse_dense_hessian(start.x.shape[1])
-    flagged = cache(lambda: unusable(datasets) & (options.missing != "keep"))
-    tally = Tally(layout, count, lambda chosen: flagged()[chosen])
-    tally.reject(np.flatnonzero(datasets.bad))
-    retrace = partial(traced, spec, layout, options=replace(options, missing="keep"))
-    buckets = list(sort_into_buckets(datasets, usable, has_mask, retrace))
-    objectives, reasons = [], dict[int, str]()
-    nobs, home = np.zeros(count), np.zeros(count, np.int32)
-    with (
-        np.errstate(all="ignore"),
-        serial_blas,
-        Progress(
-            options.progress or options.verbose or options.progress, spec.title, " fits", count
-        ) as progress,
-    ):
-        for number, bucket in enumerate(buckets):
-            _check(bucket, datasets, options, retrace, start.x[0])
-            objectives.append(_objective(bucket, options))
-            stray = _stray_indices(bucket, objectives[-1], start.x, options)
-            reasons.update(stray)
-            tally.reject(np.array(list(stray), int))
-            members = (
-                bucket.datasets[~np.isin(bucket.datasets, list(stray))]
-                if stray
-                else bucket.datasets
-            )
-            if members.size:
-                context = context_for(layout, bucket.likelihood, options)
-                solve_datasets(objectives[-1], members, start, options, context, tally, progress)
-            where = slice(None) if len(bucket.datasets) == count else bucket.datasets
-            nobs[bucket.datasets if bucket.lengths is not None else where], home[where] = (
-                bucket.nobs,
-                number,
-            )
-        details = cache(tally.verdict)
-        found = None
-        if options.cov not in ("observed", None):
-            found = np.full_like(details().covariance, np.nan)
-            for bucket, objective in zip(buckets, objectives, strict=True):
-                chosen = bucket.datasets[details().is_maximum[bucket.datasets]]
-                if chosen.size:
-                    problems = Problems(
-                        objective,
-                        *layout.box,
-                        chosen,
-                        np.broadcast_to(start.held, (len(chosen), len(start.held))),
-                    )
-                    found[chosen] = covariance(
-                        options.cov,
-                        problems,
-                        take(details(), chosen),
-                        datasets.weight_kind == "sampling",
-                    )
+    datasets, coded = bind_many(data, by, request), partial(coded_for_many, data, by, request)
+    if isinstance(options.cov, Cluster):
+        options = replace(options, cov=coded(options.cov))
+    solved = solve_together(spec, datasets, options)
+    likelihood, details = solved.buckets[0].likelihood, cache(solved.tally.verdict)
 
-    def full() -> tuple[Verdict, np.ndarray | None]:
-        return details(), details().covariance if options.cov == "observed" else found
+    def refit(**changes: Any) -> Fits:
+        return fit_many(spec, data, by, {**keywords, **changes}, request)
 
-    def problems_of(i: int) -> tuple[Problem, ...]:
-        if tally.causes[i, 0] == Cause.BAD_DATA:
-            is_faulty = datasets.bad[i] or flagged()[i]
-            reason = why_bad(datasets, i) if is_faulty else reasons.get(i, checks.NOWHERE_FINITE)
-            return (Problem("bad_data", (), reason),)
-        if not tally.causes[i].any() and i not in tally.rivals:
-            return ()
-        kept = None if datasets.kept is None or datasets.omitted is not None else datasets.kept[i]
-        return described(
-            take(details(), [i]),
-            layout,
-            objectives[home[i]],
-            i,
-            tally.rivals.get(i, []),
-            kept,
-            None,
-        )
-
-    if layout.is_plain and options.cov == "observed":
-        brief = Brief(
-            tally.x, tally.errors, tally.causes, tally.iterations, tally.redundant
-        ).blanked(start.fixed)
-    else:
-        brief = brief_of(layout, *full(), start.fixed)
-    estimates = Estimates(
-        layout,
-        brief,
-        full,
-        start.fixed,
-        int((~start.held).sum()),
-        tally.value,
-        _weighted(nobs, datasets),
+    sources = Sources(
+        parts=solved.parts,
+        context=context_for(solved.resumed.layout, likelihood, options),
+        rows=_rows(solved, datasets),
+        cov=options.cov,
+        is_intact=watch(datasets.arguments, datasets.weights),
+        refit=refit,
+        require_rows=partial(checks.require_rows, unpenalised(likelihood, options)),
+        given=Given(None, request, _encoding(datasets)),
+        coded=coded,
+        one=partial(_source_of, spec, datasets, options, solved),
     )
-    likelihood = buckets[0].likelihood
-    path = Path(
-        f"lanes of {'independent rows' if likelihood.rows else 'whole datasets'}",
-        likelihood.obstacle,
-    )
+    kind = "independent rows" if likelihood.rows else "whole datasets"
     return Fits(
         spec.title,
-        path,
-        DESCRIPTIONS[options.cov],
-        estimates,
+        Path(f"lanes of {kind}", likelihood.obstacle),
+        described_covariance(options.cov),
+        _estimates(solved, details, sources.rows, options),
         _sample(datasets),
         datasets.keys,
-        problems_of,
+        partial(_problems_of, solved, details, datasets),
         lambda i: observed_sample(datasets.one(i)),
+        sources,
     )
 
 
-def _start_of_each(datasets: Datasets, label: str, function: Callable[..., Any]) -> Any:
-    """A start that is a function of the data, for every dataset that it can be applied to."""
-    values = [
-        None if bad else call_on_data(datasets.one(i), label, function)
-        for i, bad in enumerate(datasets.bad)
-    ]
-    if any(isinstance(value, Declaration) for value in values):
-        raise InputError(
-            f"In `fit_many` the start function of {label!r} must return values, not a declaration."
+def _estimates(
+    solved: Solved, details: Callable[[], Verdict], rows: Rows, options: Options
+) -> Estimates:
+    """With the usual errors of plain parameters, the matrices wait until they are asked for."""
+    (layout, start), tally, is_usual = solved.resumed, solved.tally, options.cov == "observed"
+    found = (
+        None
+        if is_usual or options.cov is None
+        else covariance(options.cov, solved.parts, details(), rows).matrix
+    )
+
+    def full() -> tuple[Verdict, np.ndarray | None]:
+        return details(), details().covariance if is_usual else found
+
+    if layout.is_plain and is_usual:
+        brief = Brief(tally.x, tally.errors, tally.causes, tally.iterations, tally.redundant)
+        brief = brief.blanked(start.fixed)
+    else:
+        brief = brief_of(layout, *full(), start.fixed)
+    penalty, free_count = _penalties(solved, options), int((~start.held).sum())
+    loglik = tally.value if penalty is None else tally.value - penalty
+    return Estimates(
+        layout, brief, full, start.fixed, free_count, loglik, rows.counts, penalty=penalty
+    )
+
+
+def _penalties(solved: Solved, options: Options) -> np.ndarray | None:
+    (layout, start), tally = solved.resumed, solved.tally
+    if options.penalty != "jeffreys":
+        return options.penalty and penalty_values(options.penalty, layout, tally.x)
+    found = tally.value.copy()
+    for bucket in solved.buckets:
+        plain, own = (
+            lane_objective(bucket, replace(options, penalty=None), start.held),
+            bucket.datasets,
         )
-    usable = [
-        value is not None and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(value))
-        for value in values
-    ]
-    stand_in = values[usable.index(True) if any(usable) else int(np.argmin(datasets.bad))]
-    return jax.tree.map(
-        lambda *own: np.array(own),
-        *(value if ok else stand_in for value, ok in zip(values, usable, strict=True)),
-        is_leaf=lambda node: isinstance(node, list),
-    )
+        plain.is_compiled = False
+        found[own] -= plain.evaluate(tally.x[own], own, "gradient").value
+    return found
 
 
-def _objective(bucket: Bucket, options: Options) -> LaneObjective:
-    devices = options.devices or default_devices(bucket.arrays)
-    form = LaneForm(
-        bucket.likelihood,
-        bucket.is_own,
-        options.missing != "keep",
-        bucket.rows,
-        devices[0].platform,
-    )
-    return LaneObjective(form, bucket.supply, len(bucket.datasets), devices)
+def _problems_of(
+    solved: Solved, details: Callable[[], Verdict], datasets: Datasets, i: int
+) -> tuple[Problem, ...]:
+    tally = solved.tally
+    if tally.causes[i, 0] == Cause.BAD_DATA:
+        return (Problem("bad_data", (), solved.why_rejected(i)),)
+    if not tally.causes[i].any() and i not in tally.rivals:
+        return ()
+    kept = None if datasets.kept is None or datasets.omitted is not None else datasets.kept[i]
+    objective = solved.parts[solved.homes[i]].objective
+    verdict, rivals = take(details(), [i]), tally.rivals.get(i, [])
+    return described(verdict, solved.resumed.layout, objective, i, rivals, kept, None)
 
 
-def _check(
-    bucket: Bucket,
-    datasets: Datasets,
-    options: Options,
-    retrace: Callable[[Dataset], Any],
-    x: np.ndarray,
-) -> None:
-    likelihood, first = bucket.likelihood, int(bucket.datasets[-1])
-    for use in checks.uses_of_rows(options) + ['missing="drop"'] * (datasets.omitted is not None):
-        checks.require_rows(likelihood, use)
-    if bucket.weights is not None and bucket.lengths is None:
-        checks.require_weights_fit(likelihood, bucket.weights[first], datasets.weight_kind)
-    if bucket.lengths is not None and likelihood.terms.samples > 1:
-        raise InputError(
-            f"A function that takes `{MASK}` must return one vector of terms, not several."
-        )
-    if likelihood.rows is None and (datasets.dropped or datasets.weight_kind == "frequency"):
-        use = 'missing="drop"' if datasets.dropped else "freq_weights"
-        checks.require_independent_rows(likelihood, datasets.one(first), retrace, x, use)
+def _source_of(
+    spec: Specification, datasets: Datasets, options: Options, solved: Solved, i: int, cov: Any
+) -> Source:
+    """One dataset's own likelihood, set up afresh at its estimate."""
+    if solved.tally.causes[i, 0] == Cause.BAD_DATA:
+        raise InputError(f"This dataset could not be fitted. {solved.why_rejected(i)}")
+    if isinstance(cov, Cluster):
+        rows = slice(None) if datasets.omitted is None else ~datasets.omitted[i]
+        cov = replace(cov, groups=tuple(dense_codes(group[i][rows]) for group in cov.groups))
+    own = replace(options, start=solved.resumed.at(solved.tally.x[i]), starts=1, cov=cov)
+    return fit_dataset(spec, datasets.one(i), replace(own, verbose=False))._origin("This")
 
 
-def _stray_indices(
-    bucket: Bucket, objective: LaneObjective, x: np.ndarray, options: Options
-) -> dict[int, str]:
-    """The datasets that use an index that is out of range, with the message for each."""
-    values = tuple(
-        a.values if isinstance(a, Ragged) else np.ones(1) if a is None else a for a in bucket.arrays
-    )
-    whole = replace(bucket.likelihood, arrays=values)
-    if not (doubtful := checks.doubtful_indices(whole)):
-        return {}
-    strict = bucket.likelihood.strict()
-    strict = strict if bucket.likelihood.rows else replace(strict, rows=None)
-    x = np.broadcast_to(x[bucket.datasets] if len(x) > 1 else x, (len(bucket.datasets), x.shape[1]))
-    others = _objective(replace(bucket, likelihood=strict), options)
-    others.is_compiled = False
-    plain, spoiled = (o.evaluate(x, bucket.datasets, "gradient").value for o in (objective, others))
-    is_stray = ~np.isclose(plain, spoiled, rtol=1e-9, equal_nan=True)
-    message = checks.index_message(whole, doubtful, np.zeros(0))
-    if is_stray.all():
-        raise InputError(message)
-    return dict.fromkeys(bucket.datasets[is_stray].tolist(), message)
+def _encoding(datasets: Datasets) -> Dataset:
+    """What new rows need in order to go through the fitted formulas."""
+    common = {
+        name: datasets.arguments[name] for name in datasets.shared & datasets.arguments.keys()
+    }
+    own = Dataset(common, datasets.shared, datasets.columns, datasets.levels)
+    return replace(own, recipes=datasets.recipes, formulas=datasets.formulas)
+
+
+def _rows(solved: Solved, datasets: Datasets) -> Rows:
+    nobs = np.zeros(len(datasets.keys))
+    for bucket in solved.buckets:
+        nobs[as_index(bucket.datasets)] = bucket.nobs
+    lengths = next((b.lengths for b in solved.buckets if b.lengths is not None), None)
+    return Rows(partial(scoring.in_lanes, lengths), datasets.weight_kind, _weighted(nobs, datasets))
 
 
 def _weighted(nobs: np.ndarray, datasets: Datasets) -> np.ndarray:
-    weights = datasets.weights
+    weights, is_frequency = datasets.weights, datasets.weight_kind == "frequency"
     if weights is None and datasets.omitted is None:
         return nobs
     if isinstance(weights, Ragged):
-        own = weights.values if datasets.weight_kind == "frequency" else weights.values > 0
-        rows, totals = (
-            np.diff(weights.offsets),
-            np.diff(np.r_[0, np.cumsum(np.nan_to_num(own, posinf=0))][weights.offsets]),
-        )
-        return nobs * totals / np.maximum(rows, 1)
-    own = (
-        True if weights is None else weights if datasets.weight_kind == "frequency" else weights > 0
-    )
+        counted = np.nan_to_num(weights.values if is_frequency else weights.values > 0, posinf=0)
+        totals = np.diff(np.r_[0, np.cumsum(counted)][weights.offsets])
+        return nobs * totals / np.maximum(np.diff(weights.offsets), 1)
+    own: Any = True if weights is None else weights if is_frequency else weights > 0
     own = own if datasets.omitted is None else own * ~datasets.omitted
     return np.round(nobs * np.nan_to_num(np.mean(own, axis=1), posinf=0))
 

@@ -9,7 +9,7 @@ import jax
 
 from mlejax.data import Request
 from mlejax.errors import InputError, listing, suggestion
-from mlejax.infer.sandwiches import Cluster, Hac, Robust
+from mlejax.infer.covariance import checked_kind
 from mlejax.workflow.specification import Specification
 
 
@@ -67,9 +67,8 @@ def _checked(options: Options) -> Options:
             ("auto", "newton", "bhhh", "lbfgs"),
             "an optax optimizer such as optax.adam(0.05)",
         )
-    if not isinstance(options.cov, Robust | Cluster | Hac | None):
-        others = "mle.cluster(...), mle.hac(lags), mle.robust(factor) or None"
-        _choose("cov", options.cov, ("auto", "observed", "opg", "robust"), others)
+    if options.penalty is not None and not callable(options.penalty):
+        _choose("penalty", options.penalty, ("jeffreys",), "a function of the parameters")
     _choose("missing", options.missing, ("raise", "drop", "keep"))
     for name, default, least in (
         ("starts", "auto", 1),
@@ -87,14 +86,8 @@ def _checked(options: Options) -> Options:
         )
     if options.batch_size is not None and not is_optax:
         raise InputError("`batch_size` needs an optax optimizer, such as solver=optax.adam(0.05).")
-    cov = options.cov
-    if options.sampling_weights is not None and cov in ("observed", "opg"):
-        raise InputError(
-            f"With sampling weights, cov={cov!r} would depend on the weights' scale. Leave `cov` "
-            "out to get the sandwich, or use `freq_weights` if the weights count repeated rows."
-        )
-    if cov == "auto":
-        cov = "observed" if options.sampling_weights is None else "robust"
+    weight_kind = None if options.freq_weights is None else "frequency"
+    cov = checked_kind(options.cov, weight_kind if options.sampling_weights is None else "sampling")
     return replace(options, cov=cov, devices=_devices(options.devices))
 
 

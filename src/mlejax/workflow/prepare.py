@@ -1,7 +1,8 @@
 """From a model and one dataset to a traced likelihood and a start."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,14 +19,28 @@ from mlejax.trace.capture import capture
 from mlejax.trace.likelihood import Likelihood, analyse
 from mlejax.workflow.log import Log
 from mlejax.workflow.options import Options
+from mlejax.workflow.penalties import penalised
 from mlejax.workflow.specification import MASK, Specification, chosen_arguments
+
+
+class Resumed(NamedTuple):
+    """A layout and a start that are already worked out. It serves as the option `start`."""
+
+    layout: Layout
+    start: Start
+
+    def at(self, x: np.ndarray) -> "Resumed":
+        return Resumed(self.layout, replace(self.start, x=np.array(x, ndmin=2)))
 
 
 def call_on_data(dataset: Dataset, label: str, function: Callable[..., Any]) -> Any:
     """A start that is a function of the data, which it gets by name as NumPy arrays."""
     names = chosen_arguments(function, dataset.arguments, f"The start function of {label!r}")
-    arguments = {name: dataset.arguments[name] for name in names}
-    return function(**jax.tree.map(_protected, arguments))
+    return function(**read_only({name: dataset.arguments[name] for name in names}))
+
+
+def read_only(arguments: dict[str, Any]) -> dict[str, Any]:
+    return jax.tree.map(_protected, arguments)
 
 
 def _protected(array: Any) -> np.ndarray:
@@ -41,6 +56,8 @@ def declared_start(
     call: Callable[[str, Callable[..., Any]], Any],
     datasets: int | None = None,
 ) -> tuple[Layout, Start]:
+    if isinstance(options.start, Resumed):
+        return options.start
     earlier = options.start if isinstance(options.start, Results) else None
     given = {} if earlier else settings("start", options.start, call)
     declared, values = redeclare(spec.declared, given)
@@ -72,8 +89,9 @@ def _carried_over(earlier: Results, layout: Layout, datasets: int | None) -> dic
 
 
 def traced(spec: Specification, layout: Layout, dataset: Dataset, options: Options) -> Likelihood:
+    function = penalised(spec.function, layout, options)
     try:
-        return analyse(capture(spec.function, layout, dataset.arguments, dataset.shared))
+        return analyse(capture(function, layout, dataset.arguments, dataset.shared))
     except InputError as error:
         if options.missing != "keep":
             require_finite(dataset)  # a missing value turns a column of codes into floats

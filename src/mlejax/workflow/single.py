@@ -1,34 +1,45 @@
 """Fitting one dataset."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mlejax.data import Dataset, Stream, StreamedData, bind, bind_stream, require_finite
-from mlejax.declare.layout import Layout
-from mlejax.declare.starts import Start
+from mlejax.data import Dataset, Request, Stream, StreamedData, bind, bind_stream, require_finite
+from mlejax.diagnose.verdict import Context
+from mlejax.errors import InputError
+from mlejax.evaluate.devices import default_devices
+from mlejax.evaluate.jeffreys import JeffreysObjective
 from mlejax.evaluate.objective import Objective
-from mlejax.infer.covariance import DESCRIPTIONS, covariance
+from mlejax.evaluate.whole import WholeObjective
+from mlejax.infer.covariance import Rows, Scoring, covariance
 from mlejax.infer.estimates import Estimates, brief_of
 from mlejax.infer.sample import Sample
-from mlejax.infer.source import Source, fingerprint
+from mlejax.infer.source import Given, Source, watch
 from mlejax.report.fit import Fit
 from mlejax.report.results import Path
 from mlejax.solve.problem import Problems
 from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.rows import NoProof
-from mlejax.workflow import checks
+from mlejax.workflow import checks, resampling, scoring
 from mlejax.workflow.buckets import with_mask
-from mlejax.workflow.clusters import resolved
+from mlejax.workflow.clusters import coded, resolved
 from mlejax.workflow.log import Log, Progress
 from mlejax.workflow.maximise import maximise
 from mlejax.workflow.options import Options, split_keywords
-from mlejax.workflow.paths import choose_path
-from mlejax.workflow.prepare import call_on_data, context_for, declared_start, supplies_mask, traced
-from mlejax.workflow.processes import agreed_start, over_processes
+from mlejax.workflow.paths import choose_path, refuse_stray_indices, spans_processes
+from mlejax.workflow.penalties import free_coordinates, penalty_values, unpenalised
+from mlejax.workflow.prepare import (
+    Resumed,
+    call_on_data,
+    context_for,
+    declared_start,
+    supplies_mask,
+    traced,
+)
+from mlejax.workflow.processes import agreed_start, failing_together, over_processes
 from mlejax.workflow.results import counted_rows, described, observed_sample
 from mlejax.workflow.specification import Specification
 from mlejax.workflow.streams import stream_path
@@ -36,126 +47,208 @@ from mlejax.workflow.streams import stream_path
 _ALWAYS_DENSE = 200  # with no more parameters, even cov=None is checked with the Hessian
 
 
-def fit(spec: Specification, data: Any, keywords: Mapping[str, Any]) -> Fit:
+@dataclass(frozen=True, eq=False)
+class _Task:
+    """A model that has met its data and passed the checks."""
+
+    spec: Specification
+    dataset: Dataset
+    options: Options
+    resumed: Resumed
+    likelihood: Likelihood
+    stream: StreamedData | None
+
+    def retrace(self, dataset: Dataset) -> Likelihood:
+        return traced(self.spec, self.resumed.layout, dataset, self.options)
+
+
+def fit(
+    spec: Specification, data: Any, keywords: Mapping[str, Any], earlier: Request | None = None
+) -> Fit:
+    """In a refit, the rows that the `earlier` request dropped are dropped again."""
     options, request = split_keywords(spec, keywords)
-    if isinstance(data, Stream):
-        source = bind_stream(data, request)
-        return fit_dataset(spec, source.first, options, source)
-    dataset = bind(data, request)
-    return fit_dataset(spec, dataset, resolved(options, data, dataset))
+    request = request.on_rows_of(earlier)
+    with failing_together(options):
+        stream = bind_stream(data, request) if isinstance(data, Stream) else None
+        dataset = stream.first if stream else bind(data, request)
+        found = _fitted(spec, dataset, resolved(options, data, dataset), stream)
+
+    def refit(**changes: Any) -> Fit:
+        return fit(spec, data, {**keywords, **changes}, request)
+
+    assert isinstance(found._source, Source)
+    given, code = Given(data, request, dataset), partial(coded, data, dataset)
+    return replace(found, _source=replace(found._source, refit=refit, given=given, coded=code))
 
 
 def fit_dataset(
     spec: Specification, dataset: Dataset, options: Options, source: StreamedData | None = None
 ) -> Fit:
     """The fit on `dataset`, or on all of the `source` whose first chunk it is."""
-    if supplies_mask(spec, dataset.arguments):
-        dataset = with_mask(dataset, partial(np.ones, dtype=bool))
+    with failing_together(options):
+        return _fitted(spec, dataset, options, source)
+
+
+def _fitted(
+    spec: Specification, dataset: Dataset, options: Options, stream: StreamedData | None
+) -> Fit:
+    task = _checked(spec, dataset, options, stream)
+    with np.errstate(all="ignore"):
+        try:
+            return _solved(task)
+        except NoProof as obstacle:  # in one of JAX's derivative rules, which are read when needed
+            general = replace(task.likelihood, rows=None, obstacle=str(obstacle))
+            return _solved(replace(task, likelihood=general))
+
+
+def _masked(spec: Specification, dataset: Dataset) -> Dataset:
+    needs_mask = supplies_mask(spec, dataset.arguments)
+    return with_mask(dataset, partial(np.ones, dtype=bool)) if needs_mask else dataset
+
+
+def _checked(
+    spec: Specification, dataset: Dataset, options: Options, stream: StreamedData | None
+) -> _Task:
+    dataset = _masked(spec, dataset)
     layout, start = declared_start(spec, dataset, options, partial(call_on_data, dataset))
-    if _is_dense(start, options):
+    if _is_dense(start.x, options):
         checks.refuse_dense_hessian(start.x.shape[1])
     retrace = partial(traced, spec, layout, options=options)
     likelihood = retrace(dataset)
     for use in checks.uses_of_rows(options):
-        checks.require_rows(likelihood, use)
+        checks.require_rows(unpenalised(likelihood, options), use)
     if dataset.weights is not None:
         checks.require_weights_fit(likelihood, dataset.weights, dataset.weight_kind)
     if dataset.kept is not None or dataset.weight_kind == "frequency":
         use = "freq_weights" if dataset.kept is None else 'missing="drop"'
         checks.require_independent_rows(likelihood, dataset, retrace, start.x[0], use)
+    if options.penalty == "jeffreys" and (stream or spans_processes(options.devices or ())):
+        raise InputError('penalty="jeffreys" needs all the rows in the memory of one process.')
     start = agreed_start(start, layout, likelihood, dataset, options, retrace)
-
-    def fitted(likelihood: Likelihood) -> Fit:
-        traced_rows = max([1, *(shape[0] for shape in likelihood.terms.shapes)])
-        if source:
-            objective, path, rows = stream_path(likelihood, source, options, retrace, start.x[0])
-        else:
-            objective, path = choose_path(likelihood, dataset, options)
-            checks.refuse_bad_indices(
-                likelihood,
-                objective,
-                lambda: choose_path(likelihood.strict(), dataset, options)[0],
-                start.x[0],
-                dataset.kept,
-            )
-            rows = counted_rows(dataset, traced_rows)
-        nobs = likelihood.terms.count / traced_rows * over_processes(rows, likelihood, options)
-        known = replace(dataset, weights=None, kept=None) if source else dataset
-        sample = Sample((), None, None, dataset.weight_kind) if source else observed_sample(dataset)
-        return _concluded(
-            spec, known, layout, start, likelihood, options, objective, path, round(nobs, 0), sample
-        )
-
-    with np.errstate(all="ignore"):
-        try:
-            return fitted(likelihood)
-        except NoProof as obstacle:  # in one of JAX's derivative rules, which are read when needed
-            return fitted(replace(likelihood, rows=None, obstacle=str(obstacle)))
+    return _Task(spec, dataset, options, Resumed(layout, start), likelihood, stream)
 
 
-def _is_dense(start: Start, options: Options) -> bool:
-    is_small = start.x.shape[1] <= _ALWAYS_DENSE
+def _is_dense(x: np.ndarray, options: Options) -> bool:
+    is_small = x.shape[1] <= _ALWAYS_DENSE
     return options.cov is not None or is_small or options.solver in ("newton", "bhhh")
 
 
-def _concluded(
-    spec: Specification,
-    dataset: Dataset,
-    layout: Layout,
-    start: Start,
-    likelihood: Likelihood,
-    options: Options,
-    objective: Objective,
-    path: Path,
-    nobs: float,
-    sample: Sample,
-) -> Fit:
+def _evaluation(task: _Task) -> tuple[Objective, Path, float]:
+    """The objective, how it is evaluated, and the number of observations."""
+    likelihood, dataset, options = task.likelihood, task.dataset, task.options
+    start = task.resumed.start
+    traced_rows = max([1, *(shape[0] for shape in likelihood.terms.shapes)])
+    if task.stream:
+        objective, path, rows = stream_path(
+            likelihood, task.stream, options, task.retrace, start.x[0]
+        )
+    else:
+        objective, path = choose_path(likelihood, dataset, options)
+        refuse_stray_indices(likelihood, dataset, options, start.x[0], objective)
+        rows = counted_rows(dataset, traced_rows)
+    if options.penalty == "jeffreys":
+        free = free_coordinates(start.held)
+        objective = JeffreysObjective(likelihood, dataset.weights, _device(task), free)
+        path = Path("general", "the Jeffreys penalty involves all the rows at once")
+    nobs = likelihood.terms.count / traced_rows * over_processes(rows, likelihood, options)
+    return objective, path, round(nobs, 0)
+
+
+def _device(task: _Task) -> Any:
+    return (task.options.devices or default_devices(task.likelihood.arrays))[0]
+
+
+def _solved(task: _Task) -> Fit:
+    options, (layout, start) = task.options, task.resumed
+    objective, path, nobs = _evaluation(task)
+    dataset = replace(task.dataset, weights=None, kept=None) if task.stream else task.dataset
     problems = Problems(objective, *layout.box, np.zeros(1, int), start.held[None])
-    with Progress(options.progress, spec.title, " steps") as progress:
+    with Progress(options.progress, task.spec.title, " steps") as progress:
         log = Log(options.verbose, progress)
-        context = context_for(layout, likelihood, options, log)
-        outcome = maximise(problems, start.x, options, context, _is_dense(start, options))
+        context = context_for(layout, task.likelihood, options, log)
+        x = _concave_start(task, problems) if options.penalty == "jeffreys" else start.x
+        outcome = maximise(problems, x, options, context, _is_dense(x, options))
     if outcome is None:
         if options.missing != "keep":
             require_finite(dataset)
         raise checks.start_refusal(objective, start.x[0], dataset.kept)
     verdict, rivals = outcome
-    found = covariance(options.cov, problems, verdict, dataset.weight_kind == "sampling")
-    brief, free_count = brief_of(layout, verdict, found, start.fixed), int((~start.held).sum())
+    source = _source(task, problems, context_for(layout, task.likelihood, options), nobs)
+    found, cov_type = covariance(options.cov, source.parts, verdict, source.rows)
+    penalty = _penalty(task, problems, verdict.point.x, verdict.point.value)
     estimates = Estimates(
         layout,
-        brief,
+        brief_of(layout, verdict, found, start.fixed),
         lambda: (verdict, found),
         start.fixed,
-        free_count,
-        verdict.point.value,
+        int((~start.held).sum()),
+        verdict.point.value if penalty is None else verdict.point.value - penalty,
         np.array([nobs]),
+        penalty=penalty,
+    )
+    sample = (
+        Sample((), None, None, dataset.weight_kind) if task.stream else observed_sample(dataset)
     )
     notes = described(verdict, layout, objective, 0, rivals, dataset.kept, dataset.weights)
+    return Fit(task.spec.title, path, cov_type, estimates, sample, notes, tuple(log.steps), source)
+
+
+def _without_jeffreys(task: _Task, problems: Problems) -> Problems:
+    plain = WholeObjective(task.likelihood, task.dataset.weights, _device(task))
+    return replace(problems, objective=plain)
+
+
+def _concave_start(task: _Task, problems: Problems) -> np.ndarray:
+    """The Jeffreys penalty exists only where the likelihood is concave, as it is at its maximum."""
+    layout, start = task.resumed
+    if problems.at(start.x).value[0] > -np.inf:
+        return start.x
+    context = context_for(layout, task.likelihood, task.options)
+    outcome = maximise(_without_jeffreys(task, problems), start.x, task.options, context, True)
+    return start.x if outcome is None else outcome[0].point.x
+
+
+def _penalty(
+    task: _Task, problems: Problems, x: np.ndarray, value: np.ndarray
+) -> np.ndarray | None:
+    if (penalty := task.options.penalty) == "jeffreys":
+        return value - _without_jeffreys(task, problems).values(x)
+    return None if penalty is None else penalty_values(penalty, task.resumed.layout, x)
+
+
+def _source(task: _Task, problems: Problems, context: Context, nobs: float) -> Source:
+    spec, dataset, options, likelihood = task.spec, task.dataset, task.options, task.likelihood
 
     def refit(**changes: Any) -> Fit:
-        return fit_dataset(spec, dataset, replace(options, **changes))
+        return fit_dataset(spec, dataset, replace(options, **changes), task.stream)
 
-    def restart(x: np.ndarray) -> Fit:
-        return refit(start=layout.nested(layout.natural(x)))
-
-    def require_rows(use: str, independent: bool) -> None:
-        checks.require_rows(likelihood, use)
-
-    mark = fingerprint(likelihood.arrays, dataset.weights)
-    source = Source(
-        problems,
-        context,
-        likelihood,
-        dataset,
-        options.cov,
-        mark,
-        refit,
-        restart,
-        require_rows,
-        refit,
+    model = spec, dataset, options, task.resumed
+    return Source(
+        parts=(problems,),
+        context=context,
+        rows=Rows(_scoring(task), dataset.weight_kind, np.array([nobs])),
+        cov=options.cov,
+        is_intact=watch() if task.stream else watch(likelihood.arrays, dataset.weights),
+        refit=refit,
+        require_rows=partial(checks.require_rows, unpenalised(likelihood, options)),
+        given=Given(None, Request(spec.data_arguments, {}), dataset),
+        likelihood=likelihood,
+        dataset=dataset,
+        is_streamed=task.stream is not None or spans_processes(options.devices or ()),
+        restart=lambda x, cov: refit(start=task.resumed.at(x), cov=cov),
+        reweighted=partial(resampling.reweighted, *model, likelihood),
+        simulated=partial(resampling.simulated, *model),
     )
-    history = tuple(log.steps)
-    return Fit(
-        spec.title, path, DESCRIPTIONS[options.cov], estimates, sample, notes, history, source
-    )
+
+
+def _scoring(task: _Task) -> Scoring:
+    if spans_processes(task.options.devices or ()):
+        return scoring.across_processes
+    if task.stream is None:
+        return scoring.in_memory
+
+    def objective_of(chunk: Dataset) -> Objective:
+        chunk = _masked(task.spec, chunk)
+        return choose_path(task.retrace(chunk), chunk, replace(task.options, missing="keep"))[0]
+
+    return partial(scoring.on_stream, task.stream, objective_of)

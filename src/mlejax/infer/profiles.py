@@ -1,0 +1,187 @@
+"""Profile likelihoods of parameters and derived quantities: their limits, and their grids."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mlejax.declare.layout import Layout
+from mlejax.declare.transforms import Interval
+from mlejax.diagnose.verdict import Cause, Context, Verdict
+from mlejax.evaluate.threads import serial_blas
+from mlejax.infer.limits import Searches, bracketed_limits, joint_limits
+from mlejax.infer.pinning import Pins, pinned
+from mlejax.infer.quantities import Curve, natural_curve
+from mlejax.solve.problem import Problems, take
+
+_HESSIAN_VALUES = 2**20  # in the searches that run at once
+
+
+class Targets(NamedTuple):
+    """The quantities to profile, the same for every dataset."""
+
+    index: np.ndarray  # of coordinates, or of elements of `curve`
+    curve: Curve | None
+    ends: np.ndarray  # (2, quantities): their ranges
+    elements: np.ndarray | None = None  # which natural values they are, if they are any
+
+
+class Intervals(NamedTuple):
+    limits: np.ndarray  # (datasets, quantities, 2)
+    best: np.ndarray  # for each dataset, the highest point that was met
+    best_value: np.ndarray
+
+
+def natural_targets(layout: Layout, elements: np.ndarray) -> Targets:
+    """Natural values as targets. If all are coordinates too, they can simply be held."""
+    ends, coordinates = layout.limits[:, elements], own_coordinates(layout)[elements]
+    if (coordinates >= 0).all():
+        return Targets(coordinates, None, ends, elements)
+    return Targets(elements, natural_curve(layout), ends, elements)
+
+
+def own_coordinates(layout: Layout) -> np.ndarray:
+    """For each natural value, the coordinate that equals it, or -1."""
+    found = np.full(layout.limits.shape[1], -1)
+    for leaf in layout.leaves.values():
+        if isinstance(leaf.transform, Interval):
+            found[leaf.elements] = np.arange(leaf.coordinates.start, leaf.coordinates.stop)
+    return found
+
+
+def intervals(
+    parts: Sequence[Problems], context: Context, verdict: Verdict, targets: Targets, z: float
+) -> Intervals:
+    """Where twice the fall of each profile is z squared. NaN for a dataset with no maximum."""
+    point, count = verdict.point, len(targets.index)
+    found = Intervals(np.full((len(point.x), count, 2), np.nan), point.x.copy(), point.value.copy())
+    step = max(2, _HESSIAN_VALUES // point.x.shape[1] ** 2)
+    for problems in parts:
+        chosen = np.flatnonzero(verdict.is_maximum[problems.datasets])
+        for first in range(0, total := len(chosen) * count * 2, step):
+            numbers = np.arange(first, min(first + step, total))
+            problem, quantity, side = np.unravel_index(numbers, (len(chosen), count, 2))
+            with np.errstate(all="ignore"), serial_blas:
+                _search(
+                    problems[chosen[problem]], context, verdict, targets, quantity, side, z, found
+                )
+    return found
+
+
+def _search(
+    problems: Problems,
+    context: Context,
+    verdict: Verdict,
+    targets: Targets,
+    quantity: np.ndarray,
+    side: np.ndarray,
+    z: float,
+    found: Intervals,
+) -> None:
+    own, index, sign = take(verdict, problems.datasets), targets.index[quantity], 2.0 * side - 1
+    estimate, scale, is_fixed = _measured(problems, own, targets.curve, index)
+    pins = Pins(problems, context, index[:, None], scale[:, None], targets.curve)
+    searches = Searches(own.point.x, own.point.value, estimate, sign, targets.ends[side, quantity])
+    limit = np.where(is_fixed | (estimate == searches.end), estimate, np.nan)
+    if targets.elements is not None:
+        at = np.arange(len(index)), targets.elements[quantity]
+        runs_off = (own.causes[at] == Cause.DIVERGING) & (own.signs[at] == sign)
+        limit = np.where(runs_off, searches.end, limit)
+    if targets.curve is None and (i := np.flatnonzero(np.isnan(limit) & (own.worst == 0))).size:
+        limit[i] = joint_limits(pins[i], take(searches, i), own.covariance[i], z)
+    if (i := np.flatnonzero(np.isnan(limit) & np.isfinite(estimate))).size:
+        limit[i], best, value = bracketed_limits(pins[i], take(searches, i), z)
+        for k in np.flatnonzero(value > searches.top[i]):
+            if value[k] > found.best_value[dataset := problems.datasets[i[k]]]:
+                found.best[dataset], found.best_value[dataset] = best[k], value[k]
+    found.limits[problems.datasets, quantity, side] = limit
+
+
+def _measured(
+    problems: Problems, verdict: Verdict, curve: Curve | None, index: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each quantity's estimate, about a standard error of it, and whether it cannot move."""
+    x = verdict.point.x
+    if curve is None:
+        estimate, slopes = x[np.arange(len(x)), index], np.eye(x.shape[1])[index]
+        is_moved = slopes != 0
+    else:
+        estimate, slopes, _ = curve(x, index)
+        # A slope may vanish at the estimate alone, so look at a point beside it too.
+        middle = np.clip(x + 0.37 * (1 + np.abs(x)), problems.lower - 1, problems.upper)
+        middle = np.where(
+            middle == problems.upper, np.fmax(problems.lower, x - 1) * 0.37 + x * 0.63, middle
+        )
+        beside = curve(np.where(problems.held, x, middle), index)[1]
+        is_moved = (slopes != 0) | (beside != 0)
+    slopes = np.where(problems.held, 0.0, slopes)
+    variance = (slopes[:, None] @ verdict.covariance @ slopes[..., None])[:, 0, 0]
+    # A coordinate with no error gets the distance over which its slope alone would matter.
+    rough = np.fmin(1 / np.abs(verdict.point.gradient), np.where(x == 0, 1.0, np.abs(x) / 4))
+    has_error = np.einsum("bii->bi", verdict.covariance) > 0
+    scale = np.sqrt(variance + ((slopes * rough * ~has_error) ** 2).sum(1))
+    scale = np.where(
+        (scale > 0) & np.isfinite(scale), scale, np.maximum(np.abs(estimate) / 4, 1e-3)
+    )
+    return estimate, scale, ~(is_moved & ~problems.held).any(1)
+
+
+def on_grid(
+    problems: Problems,
+    context: Context,
+    verdict: Verdict,
+    targets: Targets,
+    axes: Sequence[np.ndarray],
+) -> tuple[np.ndarray, np.ndarray]:
+    """The profile of one dataset on the product of ascending `axes`, and the points behind it.
+
+    Cells are solved in rings around the estimate, each from its neighbour in the ring before.
+    """
+    shape, ways = tuple(map(len, axes)), np.zeros(len(axes), int)
+    estimate, scale, _ = _measured(
+        problems[ways], take(verdict, ways), targets.curve, targets.index
+    )
+    cells = np.indices(shape).reshape(len(shape), -1).T
+    at = np.stack([axis[cell] for axis, cell in zip(axes, cells.T, strict=True)], axis=1)
+    offsets = cells - [np.abs(axis - e).argmin() for axis, e in zip(axes, estimate, strict=True)]
+    rings, parents = (
+        np.abs(offsets).max(1),
+        np.ravel_multi_index(tuple((cells - np.sign(offsets)).T), shape),
+    )
+    x, slope = np.repeat(verdict.point.x, len(at), axis=0), np.zeros(at.shape)
+    values = np.full(len(at), -np.inf)
+    is_valid = ((targets.ends[0] <= at) & (at <= targets.ends[1])).all(1)
+    for ring in range(rings.max() + 1):
+        x[rings == ring], slope[rings == ring] = (a[parents[rings == ring]] for a in (x, slope))
+        if (i := np.flatnonzero((rings == ring) & is_valid)).size:
+            index, scales = (np.tile(row, (len(i), 1)) for row in (targets.index, scale))
+            pins = Pins(problems[0 * i], context, index, scales, targets.curve)
+            point = pinned(pins, x[i], at[i], slope[i])
+            values[i] = np.where(point.is_solved, point.value, np.nan)
+            good = np.isfinite(point.value)
+            x[i[good]], slope[i[good]] = point.x[good], point.slope[good]
+    return values.reshape(shape), x
+
+
+def sliced(
+    problems: Problems,
+    layout: Layout,
+    x: np.ndarray,
+    elements: np.ndarray,
+    axes: Sequence[np.ndarray],
+) -> tuple[np.ndarray, np.ndarray]:
+    """The likelihood on the product of `axes` with all other natural values as they are at `x`."""
+    mesh = np.meshgrid(*axes, indexing="ij")
+    natural, points = (np.repeat(a[None], mesh[0].size, axis=0) for a in (layout.natural(x), x))
+    for leaf in layout.leaves.values():
+        own, size = natural[:, leaf.elements], leaf.start.size
+        is_matrix = leaf.start.ndim == 2 and not isinstance(leaf.transform, Interval)
+        mirror = np.arange(size).reshape(leaf.start.shape).T.ravel() if is_matrix else range(size)
+        for at, values in zip(elements - leaf.elements.start, mesh, strict=True):
+            if 0 <= at < size:
+                own[:, at] = own[:, mirror[at]] = values.ravel()
+                points[:, leaf.coordinates] = leaf.transform.working(own)
+    step = max(1, _HESSIAN_VALUES // len(x) ** 2)
+    batches = (points[first : first + step] for first in range(0, len(points), step))
+    values = np.concatenate([problems[np.zeros(len(b), int)].values(b) for b in batches])
+    return values.reshape(mesh[0].shape), points

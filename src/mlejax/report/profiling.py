@@ -1,0 +1,235 @@
+"""Profile likelihoods as users get them: intervals, and grids that can be plotted."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from mlejax.errors import FitWarning, InputError, listing
+from mlejax.infer.estimates import Estimates, normal_quantile
+from mlejax.infer.hypotheses import NO_MAXIMUM
+from mlejax.infer.limits import higher_than
+from mlejax.infer.profiles import (
+    Intervals,
+    Targets,
+    intervals,
+    natural_targets,
+    on_grid,
+    own_coordinates,
+    sliced,
+)
+from mlejax.infer.source import Origin, Source
+from mlejax.report.frames import frame
+from mlejax.report.labels import elements
+
+_POINTS = {1: 41, 2: 21}  # on each axis of a default grid
+_REACH = {1: 3.0, 2: 3.2}  # of such a grid, as the root of twice the profile's fall
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """The log-likelihood, with any penalty, on a grid of one or two parameters.
+
+    `loglik` has one axis for each of `labels`, along which that parameter takes the values in
+    `grids`. It is -inf outside the model's range and NaN where no maximum was found. `params`
+    holds all the parameters in each cell. `better` is the fit at a higher maximum, if one was met.
+    """
+
+    labels: tuple[str, ...]
+    grids: tuple[np.ndarray, ...]
+    loglik: np.ndarray
+    params: dict[str, Any]
+    estimate: tuple[float, ...]
+    maximum: float
+    reoptimized: bool
+    better: Any = None
+
+    @property
+    def grid(self) -> Any:
+        """The values of a single parameter, or `grids` for two."""
+        return self.grids[0] if len(self.grids) == 1 else self.grids
+
+    @property
+    def deviance(self) -> np.ndarray:
+        """Twice the fall from the maximum, which is to be compared with chi-squared."""
+        return 2 * (self.maximum - self.loglik)
+
+    def cutoff(self, level: float = 0.95) -> float:
+        """The `deviance` at the edge of the joint confidence region."""
+        z = normal_quantile(level)
+        return z**2 if len(self.labels) == 1 else float(-2 * np.log1p(-level))
+
+    def contour(self, level: float = 0.95) -> np.ndarray:
+        """Points (count, 2) on the edge of the joint region of two parameters, ordered by angle.
+
+        They are interpolated along the lines of the grid, so a finer grid makes them more exact.
+        """
+        if len(self.labels) != 2:
+            raise InputError('A contour needs two parameters: fit.profile("a", "b").')
+        excess = np.sqrt(self.deviance.clip(0)) - np.sqrt(self.cutoff(level))
+        excess = np.where(np.isfinite(excess), excess, np.nan)
+        mesh, found = np.stack(np.meshgrid(*self.grids, indexing="ij"), axis=-1), []
+        for own, at in (excess, mesh), (excess.T, mesh.swapaxes(0, 1)):
+            crosses = own[:-1] * own[1:] < 0
+            share = own[:-1][crosses] / (own[:-1] - own[1:])[crosses]
+            found.append(at[:-1][crosses] + share[:, None] * np.diff(at, axis=0)[crosses])
+        points = np.concatenate(found)
+        return points[np.argsort(np.arctan2(*(points - self.estimate).T))]
+
+    def to_frame(self, backend: str = "pandas") -> Any:
+        """One row for each cell of the grid."""
+        mesh = np.meshgrid(*self.grids, indexing="ij")
+        columns = dict(zip(self.labels, mesh, strict=True))
+        columns |= {"loglik": self.loglik, "deviance": self.deviance}
+        return frame({name: column.ravel() for name, column in columns.items()}, backend)
+
+
+def _require_profile(origin: Origin, estimates: Estimates) -> None:
+    if origin.rows.weight_kind == "sampling":
+        raise InputError(
+            "With sampling weights the profile likelihood depends on the weights' scale and has "
+            "no chi-squared law. Use Wald intervals or the bootstrap."
+        )
+    if isinstance(origin, Source) and not estimates.is_maximum[0]:
+        raise InputError(NO_MAXIMUM)
+    if not estimates.has_information:
+        raise InputError("Profiles need the Hessian, which cov=None left out. Refit without it.")
+
+
+def _intervals(origin: Origin, estimates: Estimates, targets: Targets, z: float) -> Intervals:
+    return intervals(origin.parts, origin.context, estimates.details()[0], targets, z)
+
+
+def profile_limits(
+    origin: Origin, estimates: Estimates, groups: Sequence[Targets], level: float
+) -> np.ndarray:
+    """(datasets, quantities, 2). Where a higher maximum turns up, they are NaN and a warning says so."""
+    _require_profile(origin, estimates)
+    found = [_intervals(origin, estimates, targets, normal_quantile(level)) for targets in groups]
+    limits = np.concatenate([own.limits for own in found], axis=1)
+    top = estimates.details()[0].point.value
+    is_beaten = np.any([own.best_value > higher_than(top) for own in found], axis=0)
+    if isinstance(origin, Source) and is_beaten[0]:
+        _offer(origin, estimates, max(found, key=lambda own: own.best_value[0]).best[0])
+    elif is_beaten.any():
+        message = (
+            "Profiling found a higher maximum for the datasets at positions "
+            f"{listing(np.flatnonzero(is_beaten))}, so their limits are NaN. Fit with more `starts`."
+        )
+        warnings.warn(message, FitWarning, stacklevel=4)
+    elif np.isnan(limits[estimates.is_maximum]).any():
+        message = "Some profile limits are NaN: no maximum was found over the other parameters."
+        warnings.warn(message, FitWarning, stacklevel=4)
+    return np.where(is_beaten[:, None, None], np.nan, limits)
+
+
+def parameter_limits(
+    origin: Origin, estimates: Estimates, chosen: np.ndarray, level: float
+) -> np.ndarray:
+    """(datasets, natural values, 2), with NaN for the values that were not `chosen`."""
+    layout, values = estimates.layout, estimates.brief.values
+    limits = np.where(estimates.fixed[:, None], values[..., None], np.full(2, np.nan))
+    chosen = np.unique(chosen[~estimates.fixed[chosen]])
+    is_coordinate = own_coordinates(layout)[chosen] >= 0
+    if parts := [part for part in (chosen[is_coordinate], chosen[~is_coordinate]) if part.size]:
+        groups = [natural_targets(layout, part) for part in parts]
+        limits[:, np.concatenate(parts)] = profile_limits(origin, estimates, groups, level)
+    return limits
+
+
+def _offer(source: Source, estimates: Estimates, x: np.ndarray) -> Any:
+    """The fit from the higher point `x`, which a warning announces and carries as `fit`."""
+    better = source.restart(x, source.cov)
+    own = {name: getattr(source, name) for name in ("refit", "given", "coded")}
+    better = replace(better, _source=replace(better._source, **own))
+    values = zip(estimates.layout.names, better._estimates.brief.values[0], strict=True)
+    warning = FitWarning(
+        f"Profiling found a higher maximum: the log-likelihood is {better.loglik:.8g}, not "
+        f"{estimates.loglik[0]:.8g}, at {listing([f'{n} = {v:.6g}' for n, v in values])}. This "
+        "fit's intervals do not hold. Go on with the better fit, which is the `better` of "
+        "fit.profile(...) and the `fit` of this warning, or refit from that start."
+    )
+    warning.fit = better  # type: ignore[attr-defined]
+    warnings.warn(warning, stacklevel=5)
+    return better
+
+
+def profile_of(
+    source: Source, estimates: Estimates, labels: Sequence[str], grid: Any, reoptimize: bool
+) -> Profile:
+    layout, verdict = estimates.layout, estimates.details()[0]
+    chosen = elements(layout, labels)
+    names = tuple(layout.names[i] for i in chosen)
+    if not len(set(names)) == len(names) in _POINTS:
+        raise InputError(
+            f"`profile` takes one or two different labels, such as {layout.names[0]!r}, but got "
+            f"{listing(names) or 'none'}."
+        )
+    if reoptimize or grid is None or np.isscalar(grid):
+        _require_profile(source, estimates)
+        if estimates.fixed[chosen].any():
+            raise InputError(
+                f"{names[estimates.fixed[chosen].argmax()]!r} is fixed: release it first."
+            )
+    targets, x, top = natural_targets(layout, chosen), verdict.point.x[0], verdict.point.value[0]
+    met = [(top, x)]
+    if grid is None or np.isscalar(grid):
+        found = _intervals(source, estimates, targets, _REACH[len(names)])
+        met.append((found.best_value[0], found.best[0]))
+        grid = _default_axes(estimates, chosen, found.limits[0], grid)
+    axes = _checked_axes(grid, names)
+    with np.errstate(all="ignore"):
+        if reoptimize:
+            values, points = on_grid(source.problems, source.context, verdict, targets, axes)
+        else:
+            values, points = sliced(source.problems, layout, x, chosen, axes)
+        natural = np.where(np.isfinite(values).reshape(-1, 1), layout.natural(points), np.nan)
+    cell = np.nan_to_num(values, nan=-np.inf).argmax()
+    height, best = max([*met, (values.flat[cell], points[cell])], key=lambda pair: pair[0])
+    is_beaten = height > higher_than(top) and estimates.is_maximum[0]
+    return Profile(
+        names,
+        axes,
+        values,
+        layout.nested(natural.reshape(*values.shape, -1)),
+        tuple(estimates.brief.values[0, chosen].tolist()),
+        float(top),
+        reoptimize,
+        _offer(source, estimates, best) if is_beaten else None,
+    )
+
+
+def _default_axes(
+    estimates: Estimates, chosen: np.ndarray, limits: np.ndarray, count: Any
+) -> list[np.ndarray]:
+    count = _POINTS[len(chosen)] if count is None else count
+    if not isinstance(count, int | np.integer) or count < 2:
+        raise InputError(
+            f"`grid` takes values, or a number of points of at least 2, not {count!r}."
+        )
+    axes = []
+    for i, (low, high) in zip(chosen, limits, strict=True):
+        value, error = estimates.brief.values[0, i], estimates.brief.errors[0, i]
+        # With no limit on a side, show the approach from the other one.
+        anchor = next((end for end in (low, high) if np.isfinite(end)), value)
+        span = np.nanmin(
+            [3 * abs(value - anchor) or np.nan, 10 * (error if error > 0 else max(abs(anchor), 1))]
+        )
+        ends = np.where(np.isfinite([low, high]), [low, high], [anchor - span, anchor + span])
+        axes.append(np.linspace(*ends.clip(*estimates.layout.limits[:, i]), count))
+    return axes
+
+
+def _checked_axes(grid: Any, names: tuple[str, ...]) -> tuple[np.ndarray, ...]:
+    if isinstance(grid, dict):
+        grid = [grid.get(name, ()) for name in names]
+    is_bare = len(names) == 1 and (not len(grid) or not np.ndim(grid[0]))
+    axes = tuple(np.array(axis, float) for axis in ([grid] if is_bare else grid))
+    is_usable = (
+        a.ndim == 1 and a.size and np.isfinite(a).all() and (np.diff(a) > 0).all() for a in axes
+    )
+    if len(axes) != len(names) or not all(is_usable):
+        raise InputError(f"`grid` needs finite, increasing values for each of {listing(names)}.")
+    return axes
