@@ -112,3 +112,10 @@ def test_plain_call_from_an_earlier_fit_with_a_positional_array():
     assert_allclose(rate, 1 / waits.mean(), rtol=1e-8)
     with pytest.raises(mle.InputError, match="Use `fit`"):
         exponential.estimate(waits, cov="robust")
+
+
+def test_no_regular_maximum_is_missed_over_many_scales():
+    rng = np.random.default_rng(1)
+    samples = rng.normal(rng.normal(0, 5, (4000, 1)), rng.lognormal(0, 2, (4000, 1)), (4000, 20))
+    found = jax.jit(jax.vmap(lambda y: normal.estimate(y=y)))(samples)
+    assert_allclose(found["sigma"], samples.std(1), rtol=1e-6)

@@ -24,7 +24,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def in_parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
-    """``map(function, items)``, a few items ahead, so that memory is bounded and Ctrl-C is prompt."""
+    """``map(function, items)``, a few items ahead: memory is bounded and Ctrl-C is prompt."""
     if len(items) == 1 or threading.current_thread().name.startswith(_NAME):
         yield from map(function, items)
         return

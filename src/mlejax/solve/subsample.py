@@ -66,7 +66,7 @@ def _is_like_sample(information: np.ndarray, root: np.ndarray) -> bool:
     """Whether the sample's covariance, ``root @ root.T``, is roughly right in every direction."""
     root = root[:, root.any(0)]
     ratios = np.linalg.eigvalsh(root.T @ information @ root)
-    return bool(((0.2 < ratios) & (ratios < 5)).all())
+    return bool(((ratios > 0.2) & (ratios < 5)).all())
 
 
 def _is_negligible(step: np.ndarray, change: np.ndarray, exact: Certificate, tol: float) -> bool:
@@ -90,17 +90,17 @@ def _gradient_steps(
 ) -> tuple[np.ndarray, int]:
     """Quasi-Newton steps from the covariance ``root @ root.T``, while they close in quickly."""
     inverse, best = np.eye(len(root)), x
-    step = before = None
+    step = before = np.zeros(len(root))
     for passes in range(_MOST_GRADIENT_PASSES):
         if not ((whole.lower < x) & (x < whole.upper) | whole.held).all():
             break
         point = whole.at(x, "slope")
         slope = point.gradient[0] @ root
-        if before is not None:
-            contraction = np.linalg.norm(slope) / np.linalg.norm(before)
+        if passes:
+            contraction = float(np.linalg.norm(slope) / np.linalg.norm(before))
         if point.value[0] == -np.inf or not contraction < 0.8:
             break
-        if before is not None and (curvature := step @ (before - slope)) > 0:
+        if (curvature := step @ (before - slope)) > 0:
             turn = np.eye(len(root)) - np.outer(step, before - slope) / curvature
             inverse = turn @ inverse @ turn.T + np.outer(step, step) / curvature
         step, before, best = inverse @ slope, slope, x

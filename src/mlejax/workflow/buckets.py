@@ -174,7 +174,8 @@ def _is_size_free(traces: list[Likelihood], datasets: Datasets) -> bool:
         form = likelihood.rows
         if form is None or likelihood.terms.samples != 1 or split_obstacle(likelihood, varying):
             return False
-        keys.add((form.prelude.key[1:], form.row.key))
+        prelude: Any = form.prelude.key
+        keys.add((prelude[1:], form.row.key))  # without the shapes of the prelude's inputs
     return len(keys) == 1
 
 

@@ -39,10 +39,10 @@ def recut(chunks: Iterable[Dataset], rows: int) -> Iterator[Dataset]:
                 target[filled : filled + count] = array[first : first + count]
             first, filled = first + count, filled + count
             if filled == rows:
-                yield _refilled(chunk, *structure.unflatten(room))
+                yield _refilled(chunk, *jax.tree.unflatten(structure, room))
                 filled, room = 0, []
     if filled:
-        yield _refilled(chunk, *structure.unflatten(array[:filled] for array in room))
+        yield _refilled(chunk, *jax.tree.unflatten(structure, [a[:filled] for a in room]))
 
 
 def _with_rows(chunk: Dataset) -> tuple[dict[str, Any], np.ndarray | None, np.ndarray]:

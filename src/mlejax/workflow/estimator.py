@@ -12,7 +12,7 @@ import numpy as np
 from mlejax.data import Dataset
 from mlejax.errors import InputError, listing
 from mlejax.evaluate.blocks import poison
-from mlejax.evaluate.lanes import LaneForm, Lanes
+from mlejax.evaluate.lanes import Derivatives, LaneForm, Lanes
 from mlejax.solve.batch import rules_for
 from mlejax.solve.lockstep import Rules, Status, estimates, lockstep
 from mlejax.trace.capture import capture, data_leaves
@@ -26,6 +26,7 @@ from mlejax.workflow.traced_inputs import bind_traced, is_traced, traced_start
 
 _OPTIONS = ("start", "fix", "freq_weights", "sampling_weights", "missing", "max_iter", "tol")
 _ITERATIONS = 300
+_ATTEMPTS = 4
 
 
 def estimate(spec: Specification, data: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +45,8 @@ def estimate(spec: Specification, data: Any, keywords: Mapping[str, Any]) -> dic
         checks.require_weights_fit(likelihood, dataset.weights, dataset.weight_kind)
     if dataset.kept is not None and likelihood.rows is None:
         raise InputError(f'missing="drop" needs independent rows, but {likelihood.obstacle}.')
-    rules = rules_for(*layout.box, held, options.tol, options.max_iter or _ITERATIONS, 0)
+    lower, upper = layout.box
+    rules = rules_for(lower, upper, held, options.tol, options.max_iter or _ITERATIONS, 0)
     # Captured arrays may be traced too, so all are passed in.
     lane = Lanes(tuple(map(jnp.asarray, likelihood.arrays)), dataset.weights, None)
     x = _maximiser(_single_lane(likelihood), rules, held)(start, lane)
@@ -79,8 +81,7 @@ def _maximiser(
     @jax.custom_jvp
     def maximum(start: jax.Array, lane: Lanes) -> jax.Array:
         lanes = lane._replace(weights=None if lane.weights is None else lane.weights[None])
-        state = lockstep(form.derivatives(lanes, 1, True), start[:, None], rules)
-        return jnp.where(state.status[0] == Status.CERTIFIED, estimates(state)[:, 0], jnp.nan)
+        return _climb(form.derivatives(lanes, 1, True), start, rules)
 
     @maximum.defjvp
     def implicit(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
@@ -94,3 +95,23 @@ def _maximiser(
         return x, change * jnp.where(jnp.isnan(x), jnp.nan, 1.0)
 
     return maximum
+
+
+def _climb(derivatives: Derivatives, start: jax.Array, rules: Rules) -> jax.Array:
+    """The certified maximum, or NaN.
+
+    The solver stops at the first sign of levelling off, which a lucky long step also gives.
+    Starting again from there tells the two apart.
+    """
+
+    def is_open(carry: Any) -> jax.Array:
+        _, status, attempts = carry
+        return (status == Status.LEVELLING) & (attempts < _ATTEMPTS)
+
+    def attempt(carry: Any) -> Any:
+        x, _, attempts = carry
+        state = lockstep(derivatives, x[:, None], rules)
+        return estimates(state)[:, 0], state.status[0], attempts + 1
+
+    x, status, _ = jax.lax.while_loop(is_open, attempt, (start, jnp.int32(Status.LEVELLING), 0))
+    return jnp.where(status == Status.CERTIFIED, x, jnp.nan)

@@ -62,13 +62,13 @@ def refuse_stray_indices(
         return
     if spans_processes(options.devices or ()) and not any(map(is_global, likelihood.arrays)):
         options, objective = replace(options, devices=local_devices(options.devices)), None
-
-    def evaluated(version: Likelihood) -> Objective:
-        return choose_path(version, dataset, options)[0]
-
-    plain = objective or evaluated(likelihood)
+    strict = likelihood.strict()
+    if strict.rows is None or likelihood.rows is None:  # the two must give their terms alike
+        likelihood, strict = replace(likelihood, rows=None), replace(strict, rows=None)
+        objective = None
+    plain = objective or choose_path(likelihood, dataset, options)[0]
     checks.refuse_bad_indices(
-        likelihood, plain, lambda: evaluated(likelihood.strict()), x, dataset.kept
+        likelihood, plain, lambda: choose_path(strict, dataset, options)[0], x, dataset.kept
     )
 
 

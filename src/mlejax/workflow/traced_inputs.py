@@ -1,6 +1,6 @@
 """Data, starts and fixed values that JAX may be tracing, so that their values cannot be read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -44,11 +44,8 @@ def bind_traced(data: Any, request: Request) -> Dataset:
             arguments[name] = _restored(bound, value)
     weights = request.sampling_weights if request.freq_weights is None else request.freq_weights
     weights = data[weights] if isinstance(weights, str) and is_traced(data) else weights
-    return replace(
-        dataset,
-        arguments=arguments,
-        weights=jnp.asarray(weights, float) if is_traced(weights) else dataset.weights,
-    )
+    own: Any = jnp.asarray(weights, float) if is_traced(weights) else dataset.weights
+    return replace(dataset, arguments=arguments, weights=own)
 
 
 def _stand_ins(tree: Any) -> Any:
