@@ -207,3 +207,10 @@ def test_fifty_parameters():
     assert fits.converged.all()
     for i in (0, 31, 65):
         assert_answer(fits[i], *logit_answer(X[i], y[i]))
+
+
+def test_several_starts_raise_no_numpy_warning_in_the_worker_threads():
+    y = [np.ones(6), *ragged(3)]
+    with pytest.warns(mle.FitWarning, match="1 unbounded"):
+        fits = normal.fit_many(y=y, starts=3)
+    assert_each(list(fits)[1:], map(normal_answer, y[1:]))

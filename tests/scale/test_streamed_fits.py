@@ -172,3 +172,8 @@ def test_separation_is_found_in_a_stream(table):
         fit = logit.fit(pieces(table), X="~ a + b + I(1.0 * c)")
     assert [problem.kind for problem in fit.problems] == ["diverging"]
     assert_allclose(fit.params["beta"][:3], logit_answer(*design(table[:-5]))[0], atol=1e-6)
+
+
+def test_a_number_may_be_given_beside_a_stream(table):
+    known = mle.model(mu=0.0)(lambda mu, a, sigma: norm.logpdf(a, mu, sigma))
+    assert_answer(known.fit(pieces(table), sigma=2.0), table["a"].mean(), 2 / np.sqrt(ROWS))

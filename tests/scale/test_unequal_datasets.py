@@ -181,3 +181,16 @@ def test_constrained_declarations():
     assert_allclose(fits.params["cuts"], np.log(below / (1 - below)), atol=1e-5)
     assert_allclose(fits.params["S"], [own.T @ own / len(own) for own in z], atol=1e-5)
     assert_allclose(fits.params["R"][:, 0, 1], [np.tanh(own[:, 0]).mean() for own in z], atol=1e-5)
+
+
+def test_a_dataset_too_short_for_the_function_stops_no_other():
+    @mle.model(phi=0.0)
+    def second_lag(phi, y):
+        return norm.logpdf(y[2:], phi * y[:-2])
+
+    y = samples([6, 2, 9, 1])
+    with pytest.warns(mle.FitWarning, match="2 bad_data"):
+        fits = second_lag.fit_many(y=y)
+    expected = [own[2:] @ own[:-2] / (own[:-2] @ own[:-2]) for own in y[::2]]
+    assert_allclose(fits.params["phi"][::2], expected, atol=1e-7)
+    assert list(fits.status[1::2]) == ["bad_data"] * 2

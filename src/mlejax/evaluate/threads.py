@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 _NAME = "mlejax-worker"
@@ -29,9 +30,15 @@ def in_parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterato
         yield from map(function, items)
         return
     pending: deque[Future] = deque()
+    handling = np.geterr()  # NumPy keeps this for each thread
+
+    def task(item: Any) -> Any:
+        with np.errstate(**handling):
+            return function(item)
+
     try:
         for item in items:
-            pending.append(_pool(os.getpid()).submit(function, item))
+            pending.append(_pool(os.getpid()).submit(task, item))
             if len(pending) > 4 * cores():
                 yield pending.popleft().result()
         while pending:

@@ -98,9 +98,16 @@ def with_mask(dataset: Dataset, make: Callable[[int], Any]) -> Dataset:
 
 
 def sort_into_buckets(
-    datasets: Datasets, usable: np.ndarray, has_mask: bool, trace: Callable[[Dataset], Likelihood]
+    datasets: Datasets,
+    usable: np.ndarray,
+    has_mask: bool,
+    trace: Callable[[Dataset], Likelihood],
+    misfits: dict[int, str] | None = None,
 ) -> Iterator[Bucket]:
-    """The `usable` datasets: padded to a few sizes where that is safe, otherwise by exact shape."""
+    """The `usable` datasets: padded to a few sizes where that is safe, otherwise by exact shape.
+
+    A dataset whose size the function cannot take raises, or is noted in `misfits` with the reason.
+    """
     leaves = jax.tree.leaves(datasets.arguments)
     ragged = [np.diff(leaf.offsets) for leaf in leaves if isinstance(leaf, Ragged)]
 
@@ -108,7 +115,10 @@ def sort_into_buckets(
         return trace(template(datasets, 0, int(rows), has_mask))
 
     def exact(members: np.ndarray) -> Bucket:
-        return _bucket(datasets, members, trace(template(datasets, members[0], None, has_mask)))
+        likelihood = trace(template(datasets, members[0], None, has_mask))
+        if likelihood.terms.samples and not likelihood.terms.count:
+            raise InputError("The dataset has too few rows: the function returns no terms for it.")
+        return _bucket(datasets, members, likelihood)
 
     if not ragged:
         yield exact(usable)
@@ -127,7 +137,21 @@ def sort_into_buckets(
             yield _bucket(datasets, members, likelihood, room, lengths)
     else:
         _, shapes = np.unique(np.stack(ragged, axis=1)[usable], axis=0, return_inverse=True)
-        yield from map(exact, _split(usable, shapes.ravel()))
+        yield from _each_that_fits(exact, _split(usable, shapes.ravel()), misfits)
+
+
+def _each_that_fits(
+    make: Callable[[np.ndarray], Bucket], groups: list[np.ndarray], misfits: dict[int, str] | None
+) -> Iterator[Bucket]:
+    failures = 0
+    for members in groups:
+        try:
+            yield make(members)
+        except InputError as error:
+            failures += 1
+            if misfits is None or failures == len(groups):  # then the function is at fault
+                raise
+            misfits.update(dict.fromkeys(members.tolist(), str(error)))
 
 
 def _split(datasets: np.ndarray, classes: np.ndarray) -> list[np.ndarray]:
