@@ -73,6 +73,12 @@ def test_terms_totals_and_tuples_give_the_mean(function, data, nobs):
     assert np.isnan(fit.bic) == np.isnan(nobs)
 
 
+def test_draws_from_a_captured_random_key():
+    key = jax.random.key(0)
+    model = mle.model(m=0.0)(lambda m, y: norm.logpdf(y, m + jax.random.normal(key, y.shape)))
+    assert model.fit(y=Y).params["m"] == pytest.approx(np.mean(Y - jax.random.normal(key, (40,))))
+
+
 def test_the_users_arrays_are_not_changed():
     y, start = Y.copy(), np.array([1.0, 2.0])
     model = mle.model(p=mle.positive(start))(lambda p, y: norm.logpdf(y, p[0], p[1]))

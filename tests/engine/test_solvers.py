@@ -74,6 +74,39 @@ def test_a_hundred_thousand_parameters_need_no_hessian():
     assert len(str(fit).splitlines()) < 100
 
 
+def test_a_flipped_sign_is_recognised_by_lbfgs():
+    flipped = mle.model(m=0.0, s=mle.positive())(lambda m, s, y: -norm.logpdf(y, m, s))
+    with pytest.warns(mle.FitWarning, match="sign flipped"):
+        flipped.fit(y=Y, solver="lbfgs")
+
+
+GROUP, COUNTS = np.arange(900) // 3, 1 + RNG.poisson(2, 900)
+MEANS = COUNTS.reshape(-1, 3).mean(1)
+
+
+def test_without_a_hessian_a_saddle_is_left():
+    model = mle.model(a=np.zeros(300))(lambda a, g, y: -((y - a[g] ** 2) ** 2))
+    fit = model.fit(g=GROUP, y=COUNTS, cov=None)
+    assert_allclose(fit.params["a"] ** 2, MEANS, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("declared", "terms", "kind"),
+    [
+        (mle.real, lambda a, y, first: jnp.where(first, 0, y) * a - jnp.exp(a), "diverging"),
+        (mle.real, lambda a, y, first: jnp.where(first, 0, -((y - a) ** 2)), "unidentified"),
+        (mle.positive, lambda a, y, first: -((jnp.where(first, -1, y) - a) ** 2), "boundary"),
+        (mle.real, lambda a, y, first: jnp.where(first, 1, -1) * (y - a) ** 2, "unbounded"),
+    ],
+)
+def test_without_a_hessian_a_faulty_parameter_is_named(declared, terms, kind):
+    model = mle.model(a=declared(np.ones(300)))(lambda a, g, y: terms(a[g], y, g == 0))
+    with pytest.warns(mle.FitWarning):
+        fit = model.fit(g=GROUP, y=COUNTS, cov=None)
+    assert [problem.kind for problem in fit.problems] == [kind]
+    assert fit.problems[0].params[: 1 if kind == "unbounded" else None] == ("a[0]",)
+
+
 def test_ctrl_c_stops_at_the_next_evaluation_and_spoils_nothing(monkeypatch):
     at, calls = Problems.at, []
 

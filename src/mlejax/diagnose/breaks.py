@@ -14,7 +14,9 @@ _EVOLUTION_WORK = 2e10
 
 
 def probe_breaks(case: Case) -> None:
-    _close_poles_at_bounds(case, resolution(case.point, case.certificate.free) > BLURRED)
+    # Poles come first, because rounding beside one looks like a kink.
+    is_blurred = resolution(case.point, case.certificate.free) > BLURRED
+    _close_poles_at_bounds(case, is_blurred | case.is_stuck)
     if (i := np.flatnonzero(_may_be_rough(case))).size:
         found = roughness(case.problems[i], take(case.solution, i), ~case.certificate.is_regular[i])
         if (k := np.flatnonzero(found.edge.any(1))).size:

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlejax.declare.layout import Layout
+from mlejax.declare.transforms import Simplex
 from mlejax.diagnose.verdict import Cause, Context, Verdict, blank_verdict
 from mlejax.evaluate.objective import Point
 from mlejax.solve.certificate import PROBE, Certificate, certify, own_scale
@@ -75,11 +77,26 @@ class Case:
         x, problems = self.point.x, self.problems
         outward = np.where(problems.held, 0, 1 * (x >= problems.upper) - 1 * (x <= problems.lower))
         self.blame(np.arange(len(x)), outward * self.is_open[:, None], Cause.BOUND)
+        _name_empty_shares(self.verdict, self.context.layout)
         return self.verdict._replace(
             covariance=self.certificate.covariance,
             iterations=self.solution.iterations,
             decrement=self.solution.decrement,
         )
+
+
+def _name_empty_shares(verdict: Verdict, layout: Layout) -> None:
+    """When a share of a simplex takes all that is left, the later ones are those on a bound."""
+    for leaf in layout.leaves.values():
+        if not isinstance(leaf.transform, Simplex):
+            continue
+        causes, signs = verdict.causes[:, leaf.elements], verdict.signs[:, leaf.elements]
+        takes_rest = (causes == Cause.BOUND) & (signs > 0)
+        is_empty = np.cumsum(takes_rest, axis=1) > takes_rest
+        verdict.redundant[:] -= (is_empty & (causes == Cause.FLAT)).sum(1)
+        is_whole = layout.natural(verdict.point.x)[:, leaf.elements] > 1 - 1e-6
+        causes[takes_rest & ~is_whole] = Cause.NONE
+        causes[is_empty], signs[is_empty] = Cause.BOUND, -1
 
 
 def furthest(problems: Problems, point: Point) -> np.ndarray:

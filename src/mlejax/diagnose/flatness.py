@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.diagnose.case import Case
-from mlejax.diagnose.ladders import Ladder, climb_ladders
+from mlejax.diagnose.ladders import LEVEL, Ladder, climb_ladders
 from mlejax.diagnose.suspects import suspects, weakly_pressed
 from mlejax.diagnose.verdict import Cause
 from mlejax.solve.certificate import NOISE_LIMITED
@@ -111,6 +111,7 @@ def _blame_flat(case: Case, owner: np.ndarray, j: np.ndarray, profile: _Profile)
     is_ridge = (moves & ~home).any(1) & profile.behind.starts_level & ~profile.behind.is_gradual
     runs_off = profile.is_one_sided & ~is_ridge
     is_flat = ~profile.is_identified & ~runs_off
+    is_flat &= ~_blame_cones(case, owner[is_flat], j[is_flat])[owner]
     moves |= home & ~moves.any(1, keepdims=True)
     limit = np.where(profile.side > 0, case.problems.upper[j], case.problems.lower[j])
     meets_bound = np.isfinite(limit)
@@ -123,7 +124,27 @@ def _blame_flat(case: Case, owner: np.ndarray, j: np.ndarray, profile: _Profile)
         chosen = chosen & case.is_open[owner]
         case.verdict.blame(owner[chosen], named[chosen], cause, shift[chosen])
     np.add.at(case.verdict.redundant, owner, is_flat)
-    case.verdict.retreat[owner[runs_off]] = profile.behind.last[runs_off]
+    retreat = case.verdict.retreat  # from every run at once, since each may perfect other rows
+    np.add.at(retreat, owner[runs_off], (profile.behind.last - retreat[owner])[runs_off])
+    np.clip(retreat, case.problems.lower, case.problems.upper, out=retreat)
+
+
+def _blame_cones(case: Case, owner: np.ndarray, j: np.ndarray) -> np.ndarray:
+    """The problems whose flat suspects can all grow in proportion, but not shrink, at no loss.
+
+    Clipped probabilities make separation such a plateau, which no single ladder can follow.
+    """
+    x, is_cone = case.point.x, np.zeros_like(case.is_open)
+    flat = np.zeros(x.shape)
+    flat[owner, j] = x[owner, j]
+    if (i := np.flatnonzero(case.is_open & ((flat != 0).sum(1) > 1))).size:
+        shrunk, *grown = (x[i] + (factor - 1) * flat[i] for factor in (1e-4, 3.0, 100.0))
+        top, values = case.point.value[i], case.problems[i].values
+        stays_level = np.all([np.abs(values(far) - top) < LEVEL for far in grown], axis=0)
+        is_cone[i] = stays_level & (values(shrunk) < top - 1e-3)
+        case.blame(i[is_cone[i]], flat[is_cone], Cause.DIVERGING)
+        case.verdict.retreat[is_cone] = shrunk[is_cone[i]]
+    return is_cone
 
 
 def _natural_shift(

@@ -91,8 +91,7 @@ def _diverging(finding: _Finding) -> str:
 def _bound(finding: _Finding) -> str:
     sides = ["upper" if sign > 0 else "lower" for sign in finding.signs]
     places = [
-        f"{name} is on its {side} bound"
-        + (f" {limit:g}" if abs(value - limit) < 1e-3 * (1 + abs(value)) else f", at {value:.7g}")
+        f"{name} is on its {side} bound{_bound_place(value, limit)}"
         for name, side, value, limit in zip(
             finding.names, sides, finding.values, finding.limits, strict=True
         )
@@ -102,6 +101,12 @@ def _bound(finding: _Finding) -> str:
         'and the other errors take it as known. Use confint(method="profile") for an interval, '
         "or fix it or widen the bound."
     )
+
+
+def _bound_place(value: float, limit: float) -> str:
+    if abs(value - limit) < 1e-3 * (1 + abs(value)):
+        return f" {limit:g}"
+    return f", at {value:.7g}, where it ties with its neighbour or makes its matrix singular"
 
 
 def _edge(finding: _Finding) -> str:
@@ -178,7 +183,10 @@ _WORDING: dict[Cause, Callable[[_Finding], str]] = {
         "no step improved the fit",
         "Try another `start`, and check the function for noise or a wrong derivative rule.",
     ),
-    Cause.EXHAUSTED: _unfinished("it stopped", "Raise `max_iter`, or give a better `start`."),
+    Cause.EXHAUSTED: _unfinished(
+        "it stopped",
+        "Raise `max_iter` or give a better `start`. With optax, try another learning rate.",
+    ),
     Cause.POLE: _unbounded,
     Cause.RUNAWAY: _unbounded,
 }
@@ -187,7 +195,7 @@ _WORDING: dict[Cause, Callable[[_Finding], str]] = {
 def multimodal(
     layout: Layout, x: np.ndarray, value: float, rivals: list[tuple[str, np.ndarray, float]]
 ) -> Problem:
-    """The note on the `rivals` of the maximum at `x`: each is a description, a place and a value."""
+    """The note on the `rivals` of the maximum at `x`: (description, place, value) each."""
     best = layout.natural(x)
     differs = np.zeros(len(best), bool)
     sentences = []

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mlejax.evaluate.objective import Point
-from mlejax.solve.problem import EPSILON, Problems
+from mlejax.solve.problem import EPSILON, Problems, take
 from mlejax.solve.quadratic import diagonal
 from mlejax.solve.steps import BLURRED, resolution
 
@@ -25,19 +25,29 @@ def poles(problems: Problems, point: Point, edge: np.ndarray, gap: np.ndarray) -
         return found
 
     def retreated(factor: float) -> Point:
-        back = np.where(np.isinf(gap), x / factor, x - side * gap * factor)
+        back = np.where(np.isinf(gap), x / factor, x - side * gap * (factor - 1))
         moved = np.where(np.arange(x.shape[1]) == j[:, None], back[i], x[i])
         return problems[i].at(np.clip(moved, problems.lower, problems.upper))
 
-    near, middle, far, ahead = map(retreated, (1e1, 1e3, 1e5, 1e-1))
+    near, middle, far = map(retreated, (1e1, 1e3, 1e5))
     first, second = near.value - middle.value, middle.value - far.value
     is_steady = (first > 1e-2) & (second > 0.3 * first) & (second < 10 * first)
     # An ordinary scale also loses steadily as it grows. The one at fault is the one that blurs.
     sharpness = (free[i] * x[i] ** 2 * np.abs(diagonal(far.information))).sum(1)
     clears = EPSILON**2 * sharpness < 1e-4 * blur[i]
-    never_turns = (ahead.value > point.value[i]) | (ahead.value == -np.inf)
+    # A value that stops being finite short of a bound has met an edge, unless rounding did it.
+    may_overflow = (edge != 0)[i, j] | np.isinf(gap)[i, j]
+    may_overflow |= _is_rounding(take(point, i), retreated(1.01))
+    ahead = np.array([retreated(factor).value for factor in (1e-1, 1e-3, 1e-6)])
+    never_turns = ((ahead > point.value[i]) | ((ahead == -np.inf) & may_overflow)).all(0)
     found[i, j] = side[i, j] * (is_steady & np.where(is_blurred[i], clears, never_turns))
     return found
+
+
+def _is_rounding(here: Point, beside: Point) -> np.ndarray:
+    """Whether the change in value over a short step bears no relation to the slopes."""
+    expected = ((here.gradient + beside.gradient) * (beside.x - here.x)).sum(1) / 2
+    return np.abs(beside.value - here.value - expected) > 0.5 * np.abs(expected)
 
 
 def _heading(

@@ -158,8 +158,8 @@ def _contest(
     is_regular[is_regular] = _is_clean(many[is_regular], take(point, is_regular))
     for i in np.flatnonzero(is_regular):
         peaks.append(Rival(_LOWER, point.x[i], point.value[i]))
-    for i in _challengers(best, start, solutions, is_regular):
-        other = diagnose(problems, take(solutions, [i]), start, context)
+    for k in _challengers(best, start, solutions, is_regular):
+        other = diagnose(problems, take(solutions, [k]), start, context)
         if _is_clean(problems, other.point)[0]:
             peaks.extend(_peak(_IRREGULAR, other, Cause.BOUND, Cause.DIVERGING))
             best = other if _is_better(other, best, start) else best
@@ -193,7 +193,7 @@ def _is_clean(problems: Problems, point: Point) -> np.ndarray:
 
 
 def _is_better(other: Verdict, best: Verdict, start: np.ndarray) -> bool:
-    """Only regular maxima compete with a regular one: a mixture's spike is higher, and no answer."""
+    """Only regular maxima compete with a regular one: a mixture's higher spike is no answer."""
     gain = other.point.value[0] - best.point.value[0]
     is_regular, was_regular = other.worst[0] == Cause.NONE, best.worst[0] == Cause.NONE
     if best.worst[0] >= Cause.POLE or other.worst[0] >= Cause.POLE:

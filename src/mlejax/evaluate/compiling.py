@@ -49,7 +49,7 @@ def restyled(program: Program, style: Style) -> Program:
 @cache
 def _wide_vectors() -> dict[str, Any] | None:
     """XLA uses half of a 512-bit register unless asked. Its options come and go, so try first."""
-    options = {"xla_cpu_prefer_vector_width": 512}
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
     try:
         jax.jit(lambda: 0).lower().compile(options)
     except jax.errors.JaxRuntimeError:

@@ -26,6 +26,38 @@ class _Cloud(NamedTuple):
     pace: np.ndarray  # the same, whitened, which sets the width
 
 
+class _Rates(NamedTuple):
+    """The strategy's constants for one number of coordinates."""
+
+    population: int
+    weights: np.ndarray  # of the better half
+    parents: float  # their effective number
+    pace: float
+    trend: float
+    from_trend: float
+    from_parents: float
+    typical: float  # the length of a standard normal draw
+
+
+def _rates(size: int) -> _Rates:
+    population = 10 + 2 * size
+    weights = np.log(population / 2 + 0.5) - np.log(np.arange(1, population // 2 + 1))
+    weights /= weights.sum()
+    parents = 1 / np.sum(weights**2)
+    from_trend = 2 / ((size + 1.3) ** 2 + parents)
+    from_parents = 2 * (parents - 2 + 1 / parents) / ((size + 2) ** 2 + parents)
+    return _Rates(
+        population,
+        weights,
+        parents,
+        pace=(parents + 2) / (size + parents + 5),
+        trend=(4 + parents / size) / (size + 4 + 2 * parents / size),
+        from_trend=from_trend,
+        from_parents=min(1 - from_trend, from_parents),
+        typical=np.sqrt(size) * (1 - 1 / (4 * size) + 1 / (21 * size**2)),
+    )
+
+
 def evolve(
     problems: Problems,
     x: np.ndarray,
@@ -36,56 +68,57 @@ def evolve(
 ) -> Best:
     """Search around `x`, at first within about `spread`, using at most `evaluations` each."""
     count, size = x.shape
-    population = 10 + 2 * size
-    weights = np.log(population / 2 + 0.5) - np.log(np.arange(1, population // 2 + 1))
-    weights /= weights.sum()
-    parents = 1 / np.sum(weights**2)
-    pace_rate = (parents + 2) / (size + parents + 5)
-    trend_rate = (4 + parents / size) / (size + 4 + 2 * parents / size)
-    from_trend = 2 / ((size + 1.3) ** 2 + parents)
-    from_parents = min(
-        1 - from_trend, 2 * (parents - 2 + 1 / parents) / ((size + 2) ** 2 + parents)
-    )
-    typical = np.sqrt(size) * (1 - 1 / (4 * size) + 1 / (21 * size**2))
-    spread = np.where(problems.held, 0.0, spread)
+    rates, spread = _rates(size), np.where(problems.held, 0.0, spread)
     best = Best(x.copy(), value.copy(), np.zeros(count, bool))
     identity = np.tile(np.eye(size), (count, 1, 1))
     clouds = _Cloud(x.copy(), np.ones(count), identity, *np.zeros((2, count, size)))
-    for _ in range(int(min(evaluations / population, 300 + 80 * size))):
-        i = np.flatnonzero(~best.is_settled)
-        if not i.size:
+    for _ in range(int(min(evaluations / rates.population, 300 + 80 * size))):
+        if not (i := np.flatnonzero(~best.is_settled)).size:
             break
         cloud = take(clouds, i)
         variances, axes = np.linalg.eigh(cloud.shape)
-        draws = rng.standard_normal((population, size))
+        draws = rng.standard_normal((rates.population, size))
         moves = (draws * np.sqrt(np.maximum(variances, 1e-30))[:, None]) @ transposed(axes)
         unit = cloud.width[:, None] * spread[i]
         trials = cloud.centre[:, None] + moves * unit[:, None]
-        values = problems[np.repeat(i, population)].values(trials.reshape(-1, size))
-        values = values.reshape(len(i), population)
-        # Points outside the support rank by nearness to the best one inside it.
-        distance = np.linalg.norm(
-            (trials - best.x[i, None]) / np.where(unit > 0, unit, 1)[:, None], axis=2
-        )
-        order = np.lexsort((distance, -values))[:, : len(weights)]
-        rows = np.arange(len(i))
-        top = values[rows, order[:, 0]]
-        better = top > best.value[i]
-        best.x[i[better]], best.value[i[better]] = trials[rows, order[:, 0]][better], top[better]
-        worst = values[rows, order[:, -1]]
-        best.is_settled[i] = best.value[i] - worst < 1e-11 + 1e-14 * np.abs(best.value[i])
-        chosen = moves[rows[:, None], order]
-        move, whitened = weights @ chosen, (axes @ (weights @ draws[order])[..., None])[..., 0]
-        pace = (1 - pace_rate) * cloud.pace + np.sqrt(
-            pace_rate * (2 - pace_rate) * parents
-        ) * whitened
-        trend = (1 - trend_rate) * cloud.trend + np.sqrt(
-            trend_rate * (2 - trend_rate) * parents
-        ) * move
-        shape = (1 - from_trend - from_parents) * cloud.shape
-        shape += from_trend * trend[:, None] * trend[:, :, None]
-        shape += from_parents * (transposed(chosen) * weights) @ chosen
-        change = pace_rate / (1 + pace_rate) * (np.linalg.norm(pace, axis=1) / typical - 1)
-        width = cloud.width * np.exp(np.minimum(change, 1.0))
-        put(clouds, i, _Cloud(cloud.centre + move * unit, width, shape, trend, pace))
+        order, found = _selected(problems[i], trials, take(best, i), unit, len(rates.weights))
+        put(best, i, found)
+        chosen = np.take_along_axis(moves, order[..., None], axis=1)
+        whitened = (axes @ (rates.weights @ draws[order])[..., None])[..., 0]
+        put(clouds, i, _adapted(cloud, rates, chosen, whitened, unit))
     return best
+
+
+def _selected(
+    problems: Problems, trials: np.ndarray, best: Best, unit: np.ndarray, kept: int
+) -> tuple[np.ndarray, Best]:
+    """The positions of each problem's `kept` highest trials, and its best point so far."""
+    count, population, size = trials.shape
+    rows = np.arange(count)
+    values = problems[np.repeat(rows, population)].values(trials.reshape(-1, size))
+    values = values.reshape(count, population)
+    # Points outside the support rank by nearness to the best one inside it.
+    offsets = (trials - best.x[:, None]) / np.where(unit > 0, unit, 1)[:, None]
+    order = np.lexsort((np.linalg.norm(offsets, axis=2), -values))[:, :kept]
+    top, worst = values[rows, order[:, 0]], values[rows, order[:, -1]]
+    x = np.where((top > best.value)[:, None], trials[rows, order[:, 0]], best.x)
+    value = np.maximum(top, best.value)
+    return order, Best(x, value, value - worst < 1e-11 + 1e-14 * np.abs(value))
+
+
+def _adapted(
+    cloud: _Cloud, rates: _Rates, chosen: np.ndarray, whitened: np.ndarray, unit: np.ndarray
+) -> _Cloud:
+    """The cloud, moved and reshaped towards the `chosen` moves."""
+
+    def blended(old: np.ndarray, new: np.ndarray, rate: float) -> np.ndarray:
+        return (1 - rate) * old + np.sqrt(rate * (2 - rate) * rates.parents) * new
+
+    move = rates.weights @ chosen
+    pace, trend = blended(cloud.pace, whitened, rates.pace), blended(cloud.trend, move, rates.trend)
+    shape = (1 - rates.from_trend - rates.from_parents) * cloud.shape
+    shape += rates.from_trend * trend[:, None] * trend[:, :, None]
+    shape += rates.from_parents * (transposed(chosen) * rates.weights) @ chosen
+    change = rates.pace / (1 + rates.pace) * (np.linalg.norm(pace, axis=1) / rates.typical - 1)
+    width = cloud.width * np.exp(np.minimum(change, 1.0))
+    return _Cloud(cloud.centre + move * unit, width, shape, trend, pace)

@@ -14,6 +14,7 @@ import numpy as np
 
 from mlejax.evaluate.objective import Point
 from mlejax.solve.charts import chart, just_inside, moved
+from mlejax.solve.newton import RUNAWAY
 from mlejax.solve.problem import EPSILON, Problems, Settings, put, take
 
 _WINDOW = 100  # optax steps between looks at the progress
@@ -74,7 +75,7 @@ def lbfgs(problems: Problems, x: np.ndarray, settings: Settings) -> Approach:
         direction = -np.asarray(downhill)
         slope = (direction * point.gradient).sum(1)
         settings.report(point.value, np.full(len(x), np.nan), "lbfgs")
-        alive = alive[slope[alive] > 0.1 * settings.tol]
+        alive = alive[((slope > 0.1 * settings.tol) & (point.value < RUNAWAY))[alive]]
         if not alive.size:
             break
         found, has_moved = line_search(space[alive], take(point, alive), direction[alive])
@@ -105,7 +106,7 @@ def line_search(
             4 * low[i],
             low[i] + np.where(low[i] > 0, 0.5, 0.2) * (high[i] - low[i]),
         )
-        i = i[~gains | (new_slope > 0.9 * slope[i])]
+        i = i[~gains | ((new_slope > 0.9 * slope[i]) & (trial.value < RUNAWAY))]
         if not i.size:
             break
     return best, (best.x != start.x).any(1)
@@ -123,7 +124,8 @@ def descend(
     space = Unconstrained.around(problems, x)
     point = space.at(np.zeros_like(x))
     everyone = np.arange(len(x))
-    best, update = take(point, everyone), _updater(optimizer, space, rows, point)
+    best = take(point, everyone)
+    update, window = _updater(optimizer, space, rows, point)
     y, record, idle = point.x, point.value.copy(), np.zeros(len(x), int)
     iterations, is_alive = np.zeros(len(x), int), np.isfinite(point.value)
     patience, least_gain = (1, 1e-7) if minibatches is None else (5, 1e-2)
@@ -133,12 +135,12 @@ def descend(
             point = space.at(y, next(minibatches))
         y = y + np.where(is_alive[:, None], update(point), 0.0)
         iterations += is_alive
-        is_check = step % _WINDOW == 0 or step == settings.max_iter
+        is_check = step % window == 0 or step == settings.max_iter
         if minibatches is None or is_check:
             point = space.at(y)
             is_higher = point.value > best.value
             put(best, is_higher, take(point, is_higher))
-            is_alive &= np.isfinite(point.value)
+            is_alive &= np.isfinite(point.value) & (point.value < RUNAWAY)
         if is_check:
             settings.report(point.value, np.full(len(x), np.nan), "optax", step)
             idle = np.where(best.value > record + least_gain, 0, idle + 1)
@@ -155,7 +157,8 @@ class _WantsValues(Exception):
 
 def _updater(
     optimizer: Any, space: Unconstrained, rows: np.ndarray, start: Point
-) -> Callable[[Point], np.ndarray]:
+) -> tuple[Callable[[Point], np.ndarray], int]:
+    """The function that gives each step, and the steps between looks at the progress."""
     import optax
 
     optimizer = optax.with_extra_args_support(optimizer)
@@ -184,14 +187,14 @@ def _updater(
                 changes.append(change)
             return np.array(changes)
 
-        return one_by_one
+        return one_by_one, 1  # a line search gains at every step until it is done
 
     def together(point: Point) -> np.ndarray:
         nonlocal state
         change, state = compiled(state, *inputs(point))
         return np.asarray(change)
 
-    return together
+    return together, _WINDOW
 
 
 def _host_loss(space: Unconstrained, rows: float) -> Callable[[Any], Any]:

@@ -1,21 +1,25 @@
 """The convergence check for one problem with too many parameters to form the Hessian.
 
 It asks what the certificate asks, using products with the Hessian: is the Newton decrement
-negligible, and does the curvature stay put over the last step?
+negligible, does no direction curve upwards, and does the curvature stay put over the last step?
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator, cg
 
 from mlejax.evaluate.objective import Point
-from mlejax.solve.first_order import Unconstrained, line_search
+from mlejax.solve.first_order import Unconstrained, lbfgs, line_search
 from mlejax.solve.problem import Problems, Settings
 
 _PROBES = 6
 _INNER_ITERATIONS = 500
+_KRYLOV_SIZE = 20
+_ESCAPE_STEPS = 1000
+Product = Callable[[np.ndarray], np.ndarray]
 
 
 class Finish(NamedTuple):
@@ -24,6 +28,7 @@ class Finish(NamedTuple):
     decrement: float
     is_stationary: bool
     drift: np.ndarray  # -1 or 1 for a coordinate whose curvature is vanishing as it moves, else 0
+    is_idle: np.ndarray  # the coordinates that have no curvature at all
 
 
 def newton_cg(
@@ -38,36 +43,58 @@ def newton_cg(
         # Twice, because the first estimate of the units sets the differencing steps of the second.
         for _ in range(1 if iterations else 2):
             unit = unit / np.sqrt(_row_sizes(_product(space, point.x, unit), probes))
-        product, slope = _product(space, point.x, unit), point.gradient[0] * unit
-        solved, failed = cg(
-            LinearOperator((size, size), product, dtype=float),
-            slope,
-            rtol=1e-3,
-            maxiter=_INNER_ITERATIONS,
-        )
-        decrement, step = float(slope @ solved), (solved * unit)[None]
+        product = _product(space, point.x, unit)
+        step, decrement, is_solved = _newton_step(product, point.gradient[0], unit)
         settings.report(point.value, np.array([decrement]), "newton-cg")
-        is_stationary = not failed and 0 <= decrement < max(
+        is_stationary = is_solved and 0 <= decrement < max(
             settings.tol, 1e-15 * abs(point.value[0])
         )
-        if is_stationary or iterations >= settings.max_iter or not decrement > 0:
+        rising = _rising(product, rng.standard_normal((size,))) if is_stationary else None
+        if rising is not None:
+            is_stationary, step = False, (rising * unit)[None]
+        if is_stationary or iterations >= settings.max_iter or not np.isfinite(decrement):
             break
-        point, has_moved = line_search(space, point, step)
+        uphill = np.copysign(1.0, (step * point.gradient).sum())
+        point, has_moved = line_search(space, point, uphill * step)
         if not has_moved[0]:
             break
+        if rising is not None:  # around a saddle, conjugate gradients are of no use
+            away = lbfgs(problems, space.x(point.x), replace(settings, max_iter=_ESCAPE_STEPS))
+            space, unit = Unconstrained.around(problems, away.x), np.ones(size)
+            point = space.at(np.zeros_like(x))
         iterations += 1
-    before, after = (
-        _row_sizes(_product(space, y, unit), probes) for y in (point.x, point.x + step)
-    )
-    drift = np.sign(step[0]) * ((after < 0.7 * before) if is_stationary else 1)
-    return Finish(
-        problems.at(space.x(point.x), "gradient"), iterations, decrement, is_stationary, drift
-    )
+    before, after = (_product(space, y, unit) for y in (point.x, point.x + step))
+    fades = _row_sizes(after, probes) < 0.7 * _row_sizes(before, probes)
+    drift = np.sign(step[0]) * (fades if is_stationary else 1)
+    is_idle = before(rng.standard_normal((size,))) == 0
+    point = problems.at(space.x(point.x), "gradient")
+    return Finish(point, iterations, decrement, is_stationary, drift, is_idle)
 
 
-def _product(
-    space: Unconstrained, y: np.ndarray, unit: np.ndarray
-) -> Callable[[np.ndarray], np.ndarray]:
+def _newton_step(
+    product: Product, gradient: np.ndarray, unit: np.ndarray
+) -> tuple[np.ndarray, float, bool]:
+    """The step, its decrement, and whether conjugate gradients converged."""
+    information = LinearOperator((len(unit), len(unit)), product, dtype=float)
+    solved, failed = cg(information, gradient * unit, rtol=1e-3, maxiter=_INNER_ITERATIONS)
+    return (solved * unit)[None], float(gradient * unit @ solved), not failed
+
+
+def _rising(product: Product, vector: np.ndarray) -> np.ndarray | None:
+    """A direction of upward curvature, as at a saddle, if a short Krylov sequence shows one."""
+    basis, images = np.zeros((2, _KRYLOV_SIZE, len(vector)))
+    for k in range(_KRYLOV_SIZE):
+        for _ in range(2):  # once leaves too much rounding
+            vector = vector - (basis @ vector) @ basis
+        if not (length := np.linalg.norm(vector)) > 1e-6:
+            break
+        basis[k] = vector / length
+        vector = images[k] = product(basis[k])
+    curvatures, turns = np.linalg.eigh(basis @ images.T)
+    return turns[:, 0] @ basis if curvatures[0] < -1e-3 else None
+
+
+def _product(space: Unconstrained, y: np.ndarray, unit: np.ndarray) -> Product:
     """Multiplication by the information, in `unit`s, as a central difference of gradients."""
 
     def product(vector: np.ndarray) -> np.ndarray:
@@ -79,6 +106,6 @@ def _product(
     return product
 
 
-def _row_sizes(product: Callable[[np.ndarray], np.ndarray], probes: np.ndarray) -> np.ndarray:
+def _row_sizes(product: Product, probes: np.ndarray) -> np.ndarray:
     sizes = np.sqrt(np.mean([product(probe) ** 2 for probe in probes], axis=0))
     return np.where(sizes > 0, sizes, 1.0)

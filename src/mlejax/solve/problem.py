@@ -16,7 +16,7 @@ EPSILON = float(np.finfo(np.float64).eps)
 def take(batch: Batch, index: Any) -> Batch:
     """Some of the problems in a record whose fields all have the batch axis first."""
     fields = (take(field, index) if isinstance(field, tuple) else field[index] for field in batch)
-    return type(batch)(*fields)  # type: ignore[arg-type]
+    return type(batch)(*fields)
 
 
 def put(batch: Batch, index: Any, part: Batch) -> None:
@@ -30,7 +30,7 @@ def put(batch: Batch, index: Any, part: Batch) -> None:
 def join(batches: Sequence[Batch]) -> Batch:
     groups = zip(*batches, strict=True)
     fields = (join(g) if isinstance(g[0], tuple) else np.concatenate(g) for g in groups)
-    return type(batches[0])(*fields)  # type: ignore[arg-type]
+    return type(batches[0])(*fields)
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def quadratic(
     path: Chart | None = None,
     damping: np.ndarray | float = 0.0,
 ) -> Quadratic:
-    """The model in the `free` coordinates, along `path`, with steps measured in units of `scale`."""
+    """The model in the `free` coordinates, along `path`, with steps in units of `scale`."""
     rate, bend = (1.0, 0.0) if path is None else (path.rate, path.bend)
     unit = np.where(free, 1 / scale, 0.0)
     reach = rate * unit

@@ -14,14 +14,22 @@ import numpy as np
 from mlejax.data import widened
 from mlejax.declare.layout import Layout
 from mlejax.errors import InputError
-from mlejax.trace.program import LIBRARY_FOLDERS, Program, bodies, calls_user_code, flatten
+from mlejax.trace.program import (
+    LIBRARY_FOLDERS,
+    Builder,
+    Op,
+    Program,
+    bodies,
+    calls_user_code,
+    flatten,
+)
 
 # JAX remembers the bodies of scan, cond and jit along with the globals that they read.
 # Under a new value of this context it traces them again.
 _FRESH = jax.make_user_context(default_value=None)
 _has_own_bodies: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
 
-_ADVICE = {
+_ADVICE: dict[Any, str] = {
     jax.errors.TracerArrayConversionError: (
         "It passes a parameter or data to NumPy or SciPy, which JAX cannot differentiate. Use "
         "jax.numpy and jax.scipy instead: jnp.log for np.log, jax.scipy.stats for scipy.stats, "
@@ -72,7 +80,7 @@ def capture(
 
     def flat_function(x: jax.Array, *tracers: jax.Array) -> list[jax.Array]:
         given = dict(zip(traced, tracers, strict=True))
-        arguments = structure.unflatten(given.get(i, leaf) for i, leaf in enumerate(leaves))
+        arguments = jax.tree.unflatten(structure, [given.get(*pair) for pair in enumerate(leaves)])
         return _results(function(**layout.arguments(x), **arguments))
 
     abstract = [jax.ShapeDtypeStruct(layout.box.shape[1:], np.float64)]
@@ -84,7 +92,7 @@ def capture(
     except (TypeError, ValueError, IndexError, AttributeError) as error:
         shapes = {label: array.shape for label, array in zip(labels, arrays, strict=True)}
         raise InputError(_explanation(error, shapes, is_shared, layout)) from error
-    program, captured = flatten(closed)
+    program, captured = _with_plain_keys(*flatten(closed))
     return Capture(program, (*arrays, *map(_plain, captured)), labels, is_shared)
 
 
@@ -115,6 +123,22 @@ def _own_bodies(closed: Any, in_library: bool) -> Iterator[bool]:
         for body in bodies(eqn):
             yield calls_user_code(body) or (is_control_flow and not in_library)
             yield from _own_bodies(body, in_library=True)
+
+
+def _with_plain_keys(program: Program, captured: list[Any]) -> tuple[Program, list[Any]]:
+    """Take each captured random key as its integers, since later stages handle only numbers."""
+    builder, inputs, arrays = Builder.extending(program), list(program.inputs), list(captured)
+    for i in range(-len(captured), 0):
+        if jnp.issubdtype((key := captured[i]).dtype, jax.dtypes.prng_key):
+            arrays[i] = np.asarray(jax.random.key_data(key), np.int64)
+            slot, inputs[i] = inputs[i], builder.slot(arrays[i])
+            params = {"impl": jax.random.key_impl(key)}
+            builder.ops.insert(0, Op("random_wrap", _as_key, params, (inputs[i],), (slot,)))
+    return builder.program(inputs, program.outputs), arrays
+
+
+def _as_key(integers: Any, impl: Any) -> jax.Array:
+    return jax.random.wrap_key_data(integers.astype(np.uint32), impl=impl)
 
 
 def _plain(array: Any) -> Any:

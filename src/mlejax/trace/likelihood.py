@@ -82,8 +82,9 @@ def _with_rows(terms: Terms, arrays: tuple[Any, ...], labels: tuple[str, ...]) -
 
 
 def _refuse_missing_derivatives(program: Program) -> None:
-    moving = program.downstream(program.inputs[:1])
-    for op in program.ops:
+    differentiated = tuple(op for op in program.ops if op.name != "stop_gradient")
+    moving = replace(program, ops=differentiated).downstream(program.inputs[:1])
+    for op in differentiated:
         name, shapes = _NO_SHAPE_DERIVATIVES.get(op.name, ("", 0))
         if not moving.isdisjoint(op.inputs[:shapes]):
             raise InputError(

@@ -70,7 +70,7 @@ class Program:
         return {slot: op for op in self.ops for slot in op.outputs}
 
     @cached_property
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Hashable, ...]:
         """Equal for two programs exactly when they compute the same values the same way."""
         number = {slot: i for i, slot in enumerate(self.inputs)}
 
@@ -206,7 +206,7 @@ def flatten(closed: Any, keep_rules: bool = True) -> tuple[Program, list[Any]]:
 
 def bodies(op: Any) -> list[Any]:
     """The jaxprs inside an operation or an equation."""
-    found = []
+    found: list[Any] = []
     for value in op.params.values():
         found.extend(filter(_is_jaxpr, value if isinstance(value, tuple) else (value,)))
     return found

@@ -170,7 +170,7 @@ def _inner_row(
 
 def _custom_rule(
     op: Op, output_axes: list[int | None], guesses: list[int | None], orders: int
-) -> tuple[Op, list[int | None]]:
+) -> tuple[Op, Sequence[int | None]]:
     """A function with its own derivative rule, for one row. The rule needs a proof too."""
     original = op.params["call_jaxpr"]
     body, captured = flatten(original)

@@ -11,7 +11,7 @@ from mlejax.stats.gaussian import log_ndtr
 from mlejax.stats.loops import ELEMENTWISE
 from mlejax.trace.program import Op, Program, is_library
 
-_BY_NAME = {"betaln": log_beta, "log_ndtr": log_ndtr, **ELEMENTWISE}
+_BY_NAME: dict[str, Any] = {"betaln": log_beta, "log_ndtr": log_ndtr, **ELEMENTWISE}
 
 
 def with_substitutes(program: Program) -> Program:

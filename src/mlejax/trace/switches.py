@@ -16,11 +16,10 @@ _KEEPS_INFINITY = (*_RESHAPING, "add", "mul", "neg", "reduce_sum", "sub")
 
 def has_switches(program: Program) -> bool:
     """A comparison that only guards the support does not count: inside it, nothing switches."""
-    moving, guards = {program.inputs[0]}, _guards(program)
-    for op in program.ops:
-        if op.name == "stop_gradient" or moving.isdisjoint(op.inputs):
-            continue
-        if guards.isdisjoint(op.outputs):
+    inside = program.section([*program.inputs, *_guards(program)], program.outputs)
+    moving = {program.inputs[0]}
+    for op in inside.ops:
+        if op.name != "stop_gradient" and not moving.isdisjoint(op.inputs):
             if _switches(op):
                 return True
             moving.update(op.outputs)
@@ -40,18 +39,19 @@ def _guards(program: Program) -> set[int]:
 
     The -inf must reach the result. In one component of a mixture, it makes an ordinary step.
     """
-    must_be_finite, guards = set(program.outputs), set()
+    must_be_finite = set(program.outputs)
+    guards: set[int] = set()
     for op in reversed(program.ops):
         if must_be_finite.isdisjoint(op.outputs):
             continue
         if op.name in _KEEPS_INFINITY:
             must_be_finite.update(op.inputs)
-        elif op.name == "select_n" and len(op.inputs) == 3:
+        elif op.name == "select_n":
             condition, *branches = op.inputs
-            for outcome in (False, True):
-                if _is_not_finite(program, branches[not outcome]):
-                    must_be_finite.add(branches[outcome])
-                    guards.update(_implied(program, condition, outcome))
+            usable = [i for i, slot in enumerate(branches) if not _is_not_finite(program, slot)]
+            if len(usable) == 1:
+                must_be_finite.add(branches[usable[0]])
+                guards.update(_implied(program, condition, bool(usable[0])))
     return guards
 
 
@@ -59,13 +59,12 @@ def _implied(program: Program, slot: int, outcome: bool) -> Iterable[int]:
     """The conditions whose outcomes follow from that of `slot`, itself included."""
     yield slot
     op = program.producers.get(slot)
-    if op is None or program.types[op.inputs[0] if op.inputs else slot].dtype != np.bool_:
+    if op is None or any(program.types[s].dtype != np.bool_ for s in (slot, *op.inputs)):
         return
-    if op.name in (*_RESHAPING, "not", "and" if outcome else "or"):
+    joining = ("and", "reduce_and") if outcome else ("or", "reduce_or")
+    if op.name in (*_RESHAPING, "not", *joining):
         for operand in op.inputs:
             yield from _implied(program, operand, outcome != (op.name == "not"))
-    elif op.name == ("reduce_and" if outcome else "reduce_or"):
-        yield from _implied(program, op.inputs[0], outcome)
 
 
 def _is_not_finite(program: Program, slot: int) -> bool:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +12,12 @@ from mlejax.errors import InputError
 from mlejax.trace.capture import Capture
 from mlejax.trace.program import Builder, Op, Program, Type
 
-_ARITHMETIC = {"add": jnp.add, "mul": jnp.multiply, "div": jnp.divide, "neg": jnp.negative}
+_ARITHMETIC: dict[str, Any] = {
+    "add": jnp.add,
+    "mul": jnp.multiply,
+    "div": jnp.divide,
+    "neg": jnp.negative,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,7 +198,7 @@ def _is_mean(captured: Capture, piece: _Piece, count: int) -> bool:
     for name, slot in piece.factors:
         if slot in from_data:
             return False
-        if slot in program.literals:
+        if slot is not None and slot in program.literals:
             size = abs(float(program.literals[slot]))
             factor *= size if name == "mul" or size == 0 else 1 / size
             divisors += [size] * (name == "div")

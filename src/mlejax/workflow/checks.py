@@ -161,14 +161,18 @@ def refuse_bad_indices(
         return
     strict, first = make_strict(), np.zeros(1, int)
     terms = objective.term_blocks(x), strict.term_blocks(x)
-    rows = rows_where(lambda a, b: ~np.isclose(a, b, rtol=1e-9, equal_nan=True), *terms)
+    rows = rows_where(_differ, *terms)
     if not rows.size:
         if not likelihood.terms.has_scalars:
             return
         values = [o.evaluate(x[None], first, "gradient").value[0] for o in (objective, strict)]
-        if np.isclose(*values, rtol=1e-9, equal_nan=True):
+        if not _differ(*values):
             return
     raise InputError(index_message(likelihood, doubtful, original_rows(rows, kept)))
+
+
+def _differ(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return ~np.isclose(a, b, rtol=1e-9, equal_nan=True)
 
 
 def index_message(likelihood: Likelihood, doubtful: list, rows: np.ndarray) -> str:

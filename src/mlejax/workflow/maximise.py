@@ -116,7 +116,7 @@ def _from_nearby(
         point, iterations, certificate = steer(
             problems, replace(problems, objective=sample), share, x, context.settings
         )
-        if certificate and certificate.is_regular[0]:
+        if point and certificate and certificate.is_regular[0]:
             verdict = blank_verdict(context.layout, point, certificate.covariance)
             return verdict._replace(iterations=np.array([iterations]))
     point = point or problems.at(x)

@@ -10,8 +10,8 @@ from mlejax.diagnose.verdict import Cause, Context, Verdict, blank_verdict
 from mlejax.errors import InputError
 from mlejax.evaluate.objective import OuterProduct, Point
 from mlejax.solve.first_order import Approach, descend, lbfgs
-from mlejax.solve.matrix_free import newton_cg
-from mlejax.solve.newton import newton
+from mlejax.solve.matrix_free import Finish, newton_cg
+from mlejax.solve.newton import RUNAWAY, newton
 from mlejax.solve.problem import Ending, Problems, put, take
 from mlejax.workflow.options import Options
 
@@ -49,7 +49,7 @@ def solve(
         may_finish = ~(approach.is_exhausted & context.is_capped)
     else:
         may_finish = has_come_far & ~(approach.is_exhausted & context.is_capped)
-    may_finish |= solution.decrement < 1e-2
+    may_finish |= (solution.decrement < 1e-2) | (solution.ending == Ending.RUNAWAY)
     solution.iterations[:] = approach.iterations
     verdict = unfinished(problems, solution, context)
     if (i := np.flatnonzero(may_finish)).size:
@@ -98,19 +98,34 @@ def solve_without_hessian(
 ) -> Verdict:
     """The verdict on one problem with too many parameters for a dense Hessian."""
     approach = _approach(problems, start, options, context, rows)
+    only, arrived = np.zeros(1, int), problems.at(approach.x, "gradient")
+    if arrived.value[0] > RUNAWAY:
+        verdict = blank_verdict(context.layout, arrived, np.zeros((1, 0, 0)))
+        heading = context.at_homes(arrived.x - start.x)
+        verdict.blame(only, heading != 0, Cause.RUNAWAY, heading)
+        return verdict._replace(iterations=approach.iterations)
     is_final = context.is_capped and approach.is_exhausted[0]
     settings = replace(context.settings, max_iter=0 if is_final else 30)
     finish = newton_cg(problems, approach.x, settings, np.random.default_rng(context.seed))
+    verdict = _matrix_free_verdict(problems, finish, context)
+    verdict.iterations[:] += approach.iterations
+    return verdict
+
+
+def _matrix_free_verdict(problems: Problems, finish: Finish, context: Context) -> Verdict:
     verdict = blank_verdict(context.layout, finish.point, np.zeros((1, 0, 0)))
-    verdict.iterations[:], verdict.decrement[:] = (
-        approach.iterations + finish.iterations,
-        finish.decrement,
-    )
-    drift, only = finish.drift[None] * ~problems.held, np.zeros(1, int)
-    signs = context.at_homes(drift)
+    verdict.iterations[:], verdict.decrement[:] = finish.iterations, finish.decrement
+    only, free = np.zeros(1, int), ~problems.held
     if not finish.is_stationary:
-        verdict.blame(only, context.at_homes(~problems.held), Cause.EXHAUSTED)
+        verdict.blame(only, context.at_homes(free), Cause.EXHAUSTED)
+        return verdict
+    # Without curvature, a slope shows a coordinate that has come to rest against its bound.
+    is_flat = finish.is_idle & free & (finish.point.gradient == 0)
+    drift = np.where(finish.is_idle, np.sign(finish.point.gradient), finish.drift) * free
+    signs = context.at_homes(drift)
     meets_bound = context.at_homes(np.isfinite(np.where(drift > 0, problems.upper, problems.lower)))
     verdict.blame(only, (signs != 0) & meets_bound, Cause.BOUND, signs)
     verdict.blame(only, (signs != 0) & ~meets_bound, Cause.DIVERGING, signs)
+    verdict.blame(only, context.at_homes(is_flat), Cause.FLAT)
+    verdict.redundant[:] = is_flat.sum()
     return verdict
