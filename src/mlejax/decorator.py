@@ -101,8 +101,8 @@ def model(*misplaced: Any, **parameters: Any) -> Callable[[Callable[..., Any]], 
     """Declare the parameters of a log-likelihood. Its other arguments are data.
 
     Each declaration is a starting value, a constraint such as `positive()`, `coefficients`
-    of a data matrix, a pytree of these, or a `random` effect. The function returns one term for each
-    observation, a scalar, or a tuple of these, which are all added up.
+    of a data matrix, a pytree of these, or a `random` effect. The function returns one
+    term for each observation, a scalar, or a tuple of these, which are all added up.
 
     Examples
     --------

@@ -77,7 +77,7 @@ def bounded(lower: ArrayLike, upper: ArrayLike, start: ArrayLike | None = None) 
         ) from None
     if not (low < high).all():
         raise InputError(
-            f"The lower bound {lower} must be below the upper bound {upper}. "
+            f"The lower bound {lower!s} must be below the upper bound {upper!s}. "
             "To hold a parameter at one value, pass `fix=` to `fit`."
         )
     if start is None:
@@ -126,7 +126,7 @@ def coefficients(argument: str, size: int | None = None, start: ArrayLike = 0.0)
 
 def for_columns(declared: Coefficients, name: str, data: Mapping[str, Any]) -> Declaration:
     """The declaration that `declared` stands for, given one dataset."""
-    matrix = getattr(data.get(declared.argument), "shape", ())
+    matrix: tuple[int, ...] = getattr(data.get(declared.argument), "shape", ())
     if len(matrix) < 2:
         raise InputError(
             f"{name!r} has one coefficient for each column of {declared.argument!r}, which must "

@@ -118,7 +118,8 @@ def lay_out(
     for label, given in by_label(declared).items():
         labels = None
         if isinstance(given, Coefficients):
-            given, labels = for_columns(given, label, data), columns.get(given.argument)
+            labels = columns.get(given.argument)
+            given = for_columns(given, label, data)
         elif not isinstance(given, Declaration):
             given = real(numbers(given, f"The declaration of {label!r}"))
         elements = slice(element, element + math.prod(given.start.shape))

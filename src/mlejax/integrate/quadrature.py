@@ -66,7 +66,7 @@ def group_integrals(
 
     nodes, log_weights = hermite_rule(points, size)
     if len(nodes) * len(grouping.codes) <= _VALUES_AT_ONCE:
-        values = jax.vmap(at)(nodes)
+        values = jax.vmap(at)(jnp.asarray(nodes))
     else:
         values = jax.lax.map(jax.checkpoint(at), nodes)
     # Nothing exceeds the mode's value, so it is a safe scale for the exponentials.

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from mlejax.infer.estimates import Estimates
+from mlejax.infer.source import Origin
 from mlejax.report.fit import Fit
 from mlejax.report.summary import Summary
 
@@ -47,6 +49,10 @@ class MixedFit(Fit):
         is_inaccurate = any(problem.kind == "not_converged" for problem in self.problems)
         return super().converged and not is_inaccurate
 
+    def _with_covariance(self, origin: Origin, kind: Any, asked: Any) -> Self:
+        fit = super()._with_covariance(origin, kind, asked)
+        return replace(fit, _estimates=with_conditional_errors(fit._estimates, self.reml))
+
     def summary(self, level: float = 0.95) -> Summary:
         plain = super().summary(level)
         facts = [(f"Groups of {name}", f"{count:,}") for name, count in self.groups.items()]
@@ -55,3 +61,15 @@ class MixedFit(Fit):
             facts.append(("Integration", method))
         title = f"REML fit of {self.title}" if self.reml else plain.title
         return replace(plain, title=title, facts=[*plain.facts, *facts])
+
+
+def with_conditional_errors(estimates: Estimates, reml: tuple[str, ...]) -> Estimates:
+    """REML's coefficients get their covariance given the other parameters: inv(X' inv(V) X)."""
+    verdict, covariance = estimates.details()
+    if covariance is None or not reml or not estimates.is_maximum[0]:
+        return estimates
+    own = np.flatnonzero(np.isin(estimates.layout.names, reml)[estimates.layout.homes])
+    covariance, block = covariance.copy(), np.ix_(np.zeros(1, int), own, own)
+    covariance[:, own], covariance[:, :, own] = 0.0, 0.0
+    covariance[block] = np.linalg.inv(verdict.point.information[block])
+    return estimates.with_covariance(covariance)

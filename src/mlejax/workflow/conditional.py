@@ -14,12 +14,13 @@ from mlejax.declare.declarations import real
 from mlejax.declare.layout import Layout, lay_out
 from mlejax.declare.trees import map_parameters
 from mlejax.errors import InputError
-from mlejax.evaluate.whole import WholeObjective, whole_parts
+from mlejax.evaluate.whole import whole_parts
 from mlejax.integrate.grouping import Grouping, lookup
 from mlejax.trace.capture import data_leaves
 from mlejax.trace.likelihood import Likelihood
 from mlejax.workflow import checks
 from mlejax.workflow.options import Options
+from mlejax.workflow.paths import refuse_stray_indices
 from mlejax.workflow.prepare import supplies_mask, traced
 from mlejax.workflow.specification import MASK, Specification
 
@@ -81,10 +82,7 @@ def rows_of(tracer: Tracer, dataset: Dataset, order: np.ndarray | None = None) -
     elif dataset.kept is not None or dataset.weights is not None:
         use = "freq_weights" if dataset.kept is None else 'missing="drop"'
         checks.require_independent_rows(likelihood, dataset, tracer.trace, tracer.start, use)
-    device = jax.local_devices()[0]
-    if checks.doubtful_indices(likelihood):
-        plain, strict = (WholeObjective(x, None, device) for x in (likelihood, likelihood.strict()))
-        checks.refuse_bad_indices(likelihood, plain, lambda: strict, tracer.start, dataset.kept)
+    refuse_stray_indices(likelihood, dataset, tracer.options, tracer.start)
     arrays = list(likelihood.arrays)
     if order is not None and likelihood.rows is not None:
         for position, axis in likelihood.rows.columns:

@@ -1,6 +1,6 @@
 """A marginal likelihood as an ordinary model, whose rows are the groups."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlejax.data import Dataset
-from mlejax.declare.declarations import Coefficients
 from mlejax.declare.layout import Layout
 from mlejax.declare.trees import by_label
 from mlejax.integrate.grouping import lookup
@@ -40,18 +39,9 @@ class Derived:
             return (terms, scalar) if marginal.observations.has_scalars else terms
 
         function.__name__ = self.title
-        data = dict.fromkeys(self.dataset.arguments, True)
-        return Specification(function, self.layout.declared, data)
+        return Specification(function, self.layout.declared, {_GROUP: True})
 
 
-def group_dataset(
-    original: Dataset, layout: Layout, count: int, weights: np.ndarray | None
-) -> Dataset:
-    """`count` numbered groups, and empty matrices that give coefficients their columns."""
-    declared = by_label(layout.declared).values()
-    names = {given.argument for given in declared if isinstance(given, Coefficients)}
-    matrices = {name: np.zeros((0, original.arguments[name].shape[-1])) for name in names}
-    dataset = Dataset({_GROUP: np.arange(count), **matrices}, frozenset(names), original.columns)
-    if weights is None:
-        return dataset
-    return replace(dataset, weights=weights, weight_kind=original.weight_kind)
+def group_dataset(count: int, weights: np.ndarray | None, kind: str | None) -> Dataset:
+    kind = None if weights is None else kind
+    return Dataset({_GROUP: np.arange(count)}, weights=weights, weight_kind=kind)

@@ -28,7 +28,7 @@ class GroupedData:
 
 
 def bind_grouped(
-    spec: Specification, data: Any, keywords: Mapping[str, Any]
+    spec: Specification, data: Any, keywords: Mapping[str, Any], earlier: Request | None
 ) -> tuple[GroupedData, Options]:
     """Grouping columns are bound as if they were arguments, so they lose the same rows."""
     if isinstance(data, Stream):
@@ -48,8 +48,8 @@ def bind_grouped(
         for name, columns in parts.items()
         for i, column in enumerate(columns)
     }
-    arguments = {**request.arguments, **dict.fromkeys(extra, False)}
-    both = bind(data, replace(request, arguments=arguments, keywords={**request.keywords, **extra}))
+    request = request.on_rows_of(earlier)
+    both = bind(data, request.with_arguments(extra))
     dataset = replace(
         both,
         arguments={k: v for k, v in both.arguments.items() if k not in extra},

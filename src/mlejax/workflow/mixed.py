@@ -7,19 +7,18 @@ one row for each group, and that is fitted like any other.
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from mlejax.data import Dataset
-from mlejax.declare.starts import settings
+from mlejax.data import Dataset, Request
 from mlejax.errors import InputError
 from mlejax.infer.sample import Sample
 from mlejax.infer.sandwiches import Cluster
-from mlejax.infer.source import Given
+from mlejax.infer.source import Given, Source, usable, watch
 from mlejax.integrate.grouping import Grouping
 from mlejax.report.fit import Fit
-from mlejax.report.mixed import MixedFit, RandomEffect
+from mlejax.report.mixed import MixedFit, RandomEffect, with_conditional_errors
 from mlejax.report.results import Path
 from mlejax.workflow import checks, single
 from mlejax.workflow.clusters import coded
@@ -35,12 +34,11 @@ from mlejax.workflow.grouped_data import (
 from mlejax.workflow.marginal import Factor, Marginal, factors_of
 from mlejax.workflow.options import Options
 from mlejax.workflow.points import check_points, computed, fit_with_enough_points
-from mlejax.workflow.prepare import call_on_data, declared_start
+from mlejax.workflow.prepare import Resumed, call_on_data, declared_start
 from mlejax.workflow.reml import (
     RestrictedSample,
     design_of,
     integrated_positions,
-    with_conditional_errors,
 )
 from mlejax.workflow.results import counted_rows, observed_sample
 from mlejax.workflow.specification import Specification
@@ -73,30 +71,31 @@ class _Plan:
     terms: Grouping | None  # the rows, by the term of the derived model that they are in
 
 
-def fit(spec: Specification, data: Any, keywords: Mapping[str, Any]) -> MixedFit:
-    bound, options = bind_grouped(spec, data, keywords)
-    dataset, call = bound.dataset, partial(call_on_data, bound.dataset)
-    layout, start = declared_start(spec, dataset, options, call)
+def fit(
+    spec: Specification, data: Any, keywords: Mapping[str, Any], earlier: Request | None = None
+) -> MixedFit:
+    bound, options = bind_grouped(spec, data, keywords, earlier)
+    dataset = bound.dataset
+    layout, start = declared_start(spec, dataset, options, partial(call_on_data, dataset))
     theta = layout.natural(start.x[0])
     coefficients = integrated_positions(options.reml, layout, start.fixed)
     factors = _factors(spec, bound)
     terms = _terms(bound, factors, len(coefficients) > 0, options)
     repeats, weights = _weights(bound, factors, terms)
     effects = {name: size for factor in factors for name, size in factor.effects.items()}
-    tracer = Tracer(spec, layout, options, effects, theta)
+    tracer = Tracer(spec, layout, replace(options, penalty=None), effects, theta)
     marginal = _marginal(tracer, bound, factors, coefficients, repeats)
     check_points(options.quadrature, marginal)
-    groups = group_dataset(dataset, layout, terms.count if terms else 1, weights)
+    groups = group_dataset(terms.count if terms else 1, weights, dataset.weight_kind)
     plan = _Plan(spec, data, keywords, bound, Derived(spec.title, layout, marginal, groups), terms)
     inner = replace(
         options,
-        start=layout.nested(theta),
-        fix=settings("fix", options.fix, call),
+        start=Resumed(layout, start),
         cov=_coded(plan, options.cov) if isinstance(options.cov, Cluster) else options.cov,
         freq_weights=None if weights is None else options.freq_weights,
         missing="keep",
     )
-    return _finished(plan, *fit_with_enough_points(plan.derived, inner, start.x[0]))
+    return _finished(plan, *fit_with_enough_points(plan.derived, inner))
 
 
 def _factors(spec: Specification, bound: GroupedData) -> list[Factor]:
@@ -116,6 +115,8 @@ def _terms(
     """None where the marginal likelihood is a total."""
     if options.batch_size is not None:
         raise InputError("`batch_size` cannot be combined with random effects, `unit` or `reml`.")
+    if options.penalty == "jeffreys" and (factors or is_restricted):
+        raise InputError('penalty="jeffreys" cannot be combined with random effects or `reml`.')
     if len(factors) < 2 and not is_restricted:
         name = next(iter(factors[0].effects)) if factors else UNIT
         if name not in bound.groupings:
@@ -125,11 +126,15 @@ def _terms(
             )
         return bound.groupings[name]
     for use in checks.uses_of_rows(replace(options, freq_weights=None)):
-        raise InputError(
-            f"{use} needs one term for each group, but with nested or crossed effects or with "
-            "`reml` the likelihood does not split into groups."
-        )
+        _refuse_terms(use)
     return None
+
+
+def _refuse_terms(use: str) -> NoReturn:
+    raise InputError(
+        f"{use} needs one term for each group, but with nested or crossed effects or with "
+        "`reml` the likelihood does not split into groups."
+    )
 
 
 def _weights(
@@ -179,34 +184,57 @@ def _coded(plan: _Plan, cov: Cluster) -> Cluster:
 
 def _finished(plan: _Plan, fit: Fit, points: int) -> MixedFit:
     """The `fit` of the derived model, as a fit of the user's."""
-    marginal, bound, inner = plan.derived.marginal, plan.bound, fit._source
-    assert inner is not None
-    estimates = with_conditional_errors(fit._estimates, marginal.coefficients)
-    source = replace(
-        inner,
-        refit=lambda **changes: _refit(plan, changes),
-        restart=lambda x: _finished(plan, inner.restart(x), points),
-        given=Given(plan.data, bound.request, bound.dataset),
-        coded=partial(_coded, plan),
-    )
-    changes = {
+    marginal, bound = plan.derived.marginal, plan.bound
+    reml = tuple(fit.names[i] for i in marginal.coefficients)
+    estimates = with_conditional_errors(fit._estimates, reml)
+    source, theta = _source(plan, fit._origin("A fit"), points), estimates.brief.values[0]
+
+    def find_effects() -> dict[str, RandomEffect]:
+        usable(source, "`random_effects`")
+        return _effects(marginal, bound.keys, theta)
+
+    members: dict[str, Any] = {field.name: getattr(fit, field.name) for field in fields(Fit)}
+    members |= {
         "path": _path(marginal, points),
         "_estimates": replace(estimates, nobs=np.array([_count(plan)], float)),
         "_sample": _sample(plan.derived, bound.dataset),
         "_source": source,
     }
     return MixedFit(
-        **({field.name: getattr(fit, field.name) for field in fields(Fit)} | changes),
+        **members,
         quadrature=points if marginal.factors else None,
-        reml=tuple(fit.names[i] for i in marginal.coefficients),
+        reml=reml,
         groups={name: bound.groupings[name].count for name in plan.spec.random},
-        _find_effects=partial(_effects, marginal, bound.keys, estimates.brief.values[0]),
+        _find_effects=find_effects,
     )
 
 
-def _refit(plan: _Plan, changes: Mapping[str, Any]) -> Fit:
-    keywords = {**plan.keywords, **changes}
-    return (fit if is_needed(plan.spec, keywords) else single.fit)(plan.spec, plan.data, keywords)
+def _source(plan: _Plan, inner: Source, points: int) -> Source:
+    """Later inference works on the groups, but is asked for in terms of the user's rows."""
+    dataset = plan.bound.dataset
+
+    def refit(**changes: Any) -> Fit:
+        keywords = {**plan.keywords, **changes}
+        run = fit if is_needed(plan.spec, keywords) else single.fit
+        return run(plan.spec, plan.data, keywords, plan.bound.request)
+
+    def simulated(*_: Any) -> NoReturn:
+        raise InputError(
+            "`simulate` cannot be combined with random effects, `unit` or `reml`. Leave it out "
+            "to resample the groups, or call `fit` on each simulated dataset."
+        )
+
+    return replace(
+        inner,
+        is_intact=watch(dataset.arguments, dataset.weights),
+        refit=refit,
+        require_rows=inner.require_rows if plan.terms else _refuse_terms,
+        given=Given(plan.data, plan.bound.request, dataset),
+        coded=partial(_coded, plan),
+        restart=lambda x, cov: _finished(plan, inner.restart(x, cov), points),
+        reweighted=inner.reweighted if plan.terms else lambda *_: _refuse_terms("The bootstrap"),
+        simulated=simulated,
+    )
 
 
 def _count(plan: _Plan) -> float:

@@ -18,7 +18,7 @@ from mlejax.report.fit import Fit
 from mlejax.workflow.derived import Derived
 from mlejax.workflow.marginal import Marginal
 from mlejax.workflow.options import Options
-from mlejax.workflow.prepare import traced
+from mlejax.workflow.prepare import Resumed, traced
 from mlejax.workflow.single import fit_dataset
 
 _LADDER = (1, 3, 5, 7, 11, 17, 27, 45, 75, 125)
@@ -51,11 +51,10 @@ def check_points(points: Any, marginal: Marginal) -> None:
         )
 
 
-def fit_with_enough_points(
-    derived: Derived, options: Options, start: np.ndarray
-) -> tuple[Fit, int]:
+def fit_with_enough_points(derived: Derived, options: Options) -> tuple[Fit, int]:
     """Refit with more points for as long as the next rule would move the estimates."""
-    ladder = [options.quadrature] if options.quadrature else _ladder(derived, start)
+    resumed: Resumed = options.start
+    ladder = [options.quadrature] if options.quadrature else _ladder(derived, resumed.start.x[0])
     for points, more in zip(ladder, [*ladder[1:], None], strict=True):
         fit = fit_dataset(derived.specification(points), derived.dataset, options)
         if more is None or not fit._estimates.is_maximum[0]:
@@ -65,7 +64,7 @@ def fit_with_enough_points(
             fit = replace(fit, problems=(*fit.problems, _too_coarse(fit, points, more, shift)))
         if more == ladder[-1] or not shift > _UNNOTICED:
             break
-        options = replace(options, start=fit)
+        options = replace(options, start=resumed.at(fit._estimates.details()[0].point.x))
     return fit, points
 
 
@@ -94,8 +93,11 @@ def computed(function: Callable[..., Any], *arguments: np.ndarray) -> list[np.nd
 
 def _shift(fit: Fit, derived: Derived, points: int, options: Options) -> float:
     """How many standard errors any estimate would move by, at most, under another rule."""
-    verdict, source, weights = fit._estimates.details()[0], fit._source, derived.dataset.weights
-    assert source is not None
+    verdict, source, weights = (
+        fit._estimates.details()[0],
+        fit._origin("A fit"),
+        derived.dataset.weights,
+    )
     free = ~source.problems.held[0] & (verdict.causes[0, derived.layout.homes] == 0)
     finer = traced(derived.specification(points), derived.layout, derived.dataset, options)
     device, only = (options.devices or jax.local_devices())[0], np.zeros(1, int)
@@ -105,8 +107,9 @@ def _shift(fit: Fit, derived: Derived, points: int, options: Options) -> float:
     )
     change = (other.gradient - own.gradient)[0, free]
     squared = change @ np.linalg.solve(own.information[0][np.ix_(free, free)], change)
-    is_sampled = weights is not None and derived.dataset.weight_kind == "sampling"
-    return float(np.sqrt(abs(squared) / (np.mean(weights) if is_sampled else 1)))  # type: ignore[arg-type]
+    if weights is not None and derived.dataset.weight_kind == "sampling":
+        squared /= weights.mean()  # their scale is arbitrary
+    return float(np.sqrt(abs(squared)))
 
 
 def _too_coarse(fit: Fit, points: int, more: int, shift: float) -> Problem:

@@ -1,8 +1,7 @@
 """What REML adds to a fit: the coefficients, their errors, and which fits can be compared."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from mlejax.data import Dataset
 from mlejax.declare.layout import Layout
 from mlejax.declare.transforms import Interval
 from mlejax.errors import InputError, listing, suggestion
-from mlejax.infer.estimates import Estimates, brief_of
 from mlejax.infer.sample import Sample, checksum
 from mlejax.trace.likelihood import Likelihood
 
@@ -47,20 +45,6 @@ def integrated_positions(reml: Any, layout: Layout, fixed: np.ndarray) -> np.nda
                 "constrained. Name only the coefficients of the mean in `reml`."
             )
     return np.flatnonzero(chosen & ~fixed)
-
-
-def with_conditional_errors(estimates: Estimates, positions: np.ndarray) -> Estimates:
-    """The coefficients' covariance given the other parameters: ``inv(X' inv(V) X)`` if linear."""
-    verdict, covariance = estimates.details()
-    if covariance is None or not len(positions) or not estimates.is_maximum[0]:
-        return estimates
-    own = np.flatnonzero(np.isin(estimates.layout.homes, positions))
-    covariance = covariance.copy()
-    covariance[:, own], covariance[:, :, own] = 0.0, 0.0
-    block = np.ix_([0], own, own)
-    covariance[block] = np.linalg.inv(verdict.point.information[block])
-    brief = brief_of(estimates.layout, verdict, covariance, estimates.fixed)
-    return replace(estimates, brief=brief, details=lambda: (verdict, covariance))
 
 
 def design_of(
@@ -102,12 +86,6 @@ class RestrictedSample(Sample):
     """REML is the likelihood of the residuals from one design, which are its observations."""
 
     design: Hashable
-
-    @cached_property
-    def checksums(self) -> frozenset[int]:
-        """Negative, so that an unrestricted sample finds none of its own among them."""
-        plain = Sample(self.arrays, self.kept, self.weights, self.weight_kind)
-        return frozenset(-1 - own for own in plain.checksums)
 
     def difference(self, other: Sample) -> str:
         if not isinstance(other, RestrictedSample):

@@ -51,7 +51,7 @@ def specify(function: Callable[..., Any], declared: dict[str, Any]) -> Specifica
 def _check_declaration(label: str, given: Any, data: Mapping[str, bool]) -> None:
     if isinstance(given, Random):
         raise InputError(
-            f"{label!r} is a random effect inside another parameter. Make it an argument of its own."
+            f"{label!r} is a random effect inside another parameter. Make it its own argument."
         )
     if isinstance(given, Coefficients) and given.argument not in data:
         raise InputError(
