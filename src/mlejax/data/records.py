@@ -43,7 +43,7 @@ class Request:
 
     def on_rows_of(self, earlier: "Request | None") -> "Request":
         """Also dropping the rows that data of the `earlier` request, now replaced, had dropped."""
-        if earlier is None or "drop" != earlier.missing or "drop" != self.missing:
+        if earlier is None or {earlier.missing, self.missing} != {"drop"}:
             return self
         replaced = {
             name: earlier.keywords.get(name, name)

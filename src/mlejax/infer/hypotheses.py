@@ -143,9 +143,9 @@ def wald(delta: Delta, is_single: bool) -> ChiSquaredTest:
     values, axes = np.linalg.eigh(correlation)
     along = ((np.nan_to_num(delta.values) * unit)[:, None] @ axes)[:, 0]
     counts = values > 1e-13 * len(unit.T)
-    is_testable = counts.any(1) & (
-        np.abs(along * ~counts) < 1e-4 * (1 + np.abs(along).max(1, keepdims=True))
-    ).all(1)
+    # What has no variance must be zero already, or no value of the parameters satisfies it.
+    slack = 1e-4 * (1 + np.abs(along).max(1, keepdims=True))
+    is_testable = counts.any(1) & (np.abs(along * ~counts) < slack).all(1)
     is_testable &= ((unit > 0) | (np.abs(delta.values) < 1e-12)).all(1)
     if is_single and not is_testable[0]:
         raise InputError(

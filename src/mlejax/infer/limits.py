@@ -12,7 +12,10 @@ from mlejax.infer.pinning import Pinned, Pins, pinned
 from mlejax.solve.problem import put, take
 
 _JOINT_STEPS = 8
-_LAST_STEP = 2e-3  # in standard errors; what remains after it is about its square, or less
+_JOINT_ERROR = 3e-7  # of a limit, relative to its distance from the estimate
+_LEAST_SKEW = 0.1
+_LOPSIDED = 2.0  # a limit this many times as far as Wald's may have been carried past a peak
+_SPOT_CHECKS = 7
 _ROUNDS = 100
 _GROWTH = 4.0
 _FAR, _FARTHEST = 1e4, 1e12  # in scales
@@ -41,38 +44,46 @@ def joint_limits(pins: Pins, searches: Searches, covariance: np.ndarray, z: floa
     """Limits of coordinates at a regular maximum; NaN where the quick way does not lead to one.
 
     Newton's method solves for the limit and the other coordinates at once, as Venzon and
-    Moolgavkar do, which takes two or three evaluations.
+    Moolgavkar do, which takes one to three evaluations.
     """
     problems, j, scale = pins.problems, pins.index[:, 0], pins.scale[:, 0]
     i, limit = np.arange(len(j)), np.full(len(j), np.nan)
     x = searches.x + covariance[i, j] * (searches.side * z / scale)[:, None]
-    others = ~problems.held & (np.arange(x.shape[1]) != j[:, None])
-    last_step = _LAST_STEP * (1e-3 if pins.context.has_switches else 1)
+    # Across a kink the quadratic model is less exact than its third derivative suggests.
+    skew = np.full(len(j), 1e9 if pins.context.has_switches else _LEAST_SKEW)
     for _ in range(_JOINT_STEPS):
-        if not (
-            i := i[((problems.lower < x[i]) & (x[i] < problems.upper) | problems.held[i]).all(1)]
-        ).size:
+        is_interior = (problems.lower < x[i]) & (x[i] < problems.upper)
+        if not (i := i[(is_interior | problems.held[i]).all(1)]).size:
             break
-        _, value, gradient, information = problems[i].at(x[i])
-        each, side = np.arange(len(i)), searches.side[i]
-        spread, coupling = inverse(information, others[i]), information[each, j[i]]
-        climb, drift = ((spread @ v[..., None])[..., 0] for v in (gradient, coupling))
-        gain = (gradient * climb).sum(1)
-        excess = value + gain / 2 - (searches.top[i] - z**2 / 2)
-        slope = gradient[each, j[i]] - (coupling * climb).sum(1)
-        bend = coupling[each, j[i]] - (coupling * drift).sum(1)
-        step = 2 * excess / (side * np.sqrt(slope**2 + 2 * bend * excess) - slope)
-        x[i] += climb - drift * step[:, None]
-        x[i, j[i]] += step
-        length = np.sqrt(gain + step**2 * np.maximum(np.abs(bend), scale[i] ** -2))
-        is_sound = (length < z) & (slope * side < 0) & (excess < z**2 / 2)
-        is_done = is_sound & (length < last_step * min(z, 1))
-        limit[i[is_done]] = x[i, j[i]][is_done]
-        i = i[is_sound & ~is_done]
-    is_within = ((limit - searches.estimate) * searches.side > 0) & (
-        (searches.end - limit) * searches.side >= 0
-    )
-    return np.where(is_within, limit, np.nan)
+        x[i], length = _joint_step(pins[i], take(searches, i), x[i], z)
+        # How far Wald's limit was off shows the third derivative, which the step has left out.
+        skew[i] = np.maximum(skew[i], 6 * length / z**2)
+        is_done = skew[i] * length**3 / 6 < _JOINT_ERROR * z**2
+        done, i = i[is_done], i[~is_done & (length < z)]
+        limit[done] = x[done, j[done]]
+    distance = (limit - searches.estimate) * searches.side
+    is_near = (distance > 0) & (distance < _LOPSIDED * z * scale)
+    return np.where(is_near & (_within(searches, limit) == limit), limit, np.nan)
+
+
+def _joint_step(
+    pins: Pins, searches: Searches, x: np.ndarray, z: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The limit of the quadratic model at `x`, and the distance to it; NaN if that is unsound."""
+    _, value, gradient, information = pins.problems.at(x)
+    own, side = (np.arange(len(x)), pins.index[:, 0]), searches.side
+    axis = np.arange(x.shape[1]) == pins.index
+    spread, coupling = inverse(information, ~pins.problems.held & ~axis), information[own]
+    climb, drift = ((spread @ vector[..., None])[..., 0] for vector in (gradient, coupling))
+    # With the other coordinates at their best: the height above the cut, and two derivatives.
+    gain = (gradient * climb).sum(1)
+    excess = value + gain / 2 - (searches.top - z**2 / 2)
+    slope = gradient[own] - (coupling * climb).sum(1)
+    bend = coupling[own] - (coupling * drift).sum(1)
+    step = 2 * excess / (side * np.sqrt(slope**2 + 2 * bend * excess) - slope)
+    length = np.sqrt(gain + step**2 * np.maximum(np.abs(bend), pins.scale[:, 0] ** -2))
+    is_sound = (slope * side < 0) & (excess < z**2 / 2)
+    return x + climb + (axis - drift) * step[:, None], np.where(is_sound, length, np.nan)
 
 
 class _Bracket(NamedTuple):
@@ -83,46 +94,71 @@ class _Bracket(NamedTuple):
 
 def bracketed_limits(pins: Pins, searches: Searches, z: float) -> Limits:
     """Walk outward along the profile until it is below the cut, then close in on the crossing."""
-    count = len(searches.top)
+    count, scale = len(searches.top), pins.scale[:, 0]
     found = Limits(np.full(count, np.nan), searches.x.copy(), searches.top.copy())
-    start = Pinned(
-        searches.x.copy(), searches.top.copy(), np.zeros((count, 1)), np.ones(count, bool)
+    top = Pinned(searches.x.copy(), searches.top.copy(), np.zeros((count, 1)), np.ones(count, bool))
+    bracket = _Bracket(top, searches.estimate.copy(), np.full(count, np.nan))
+    i, trial = (
+        np.arange(count),
+        _within(searches, searches.estimate + searches.side * z * scale / 2),
     )
-    bracket = _Bracket(start, searches.estimate.copy(), np.full(count, np.nan))
-    trial = _within(searches, searches.estimate + searches.side * z * pins.scale[:, 0] / 2)
-    i = np.arange(count)
-    for round_ in range(_ROUNDS):
-        own, before, at = take(searches, i), take(bracket, i), trial[i]
-        point = pinned(pins[i], before.inside.x, at[:, None], before.inside.slope)
-        is_higher = point.value > higher_than(own.top)
-        found.best[i[is_higher]], found.best_value[i[is_higher]] = (
-            point.x[is_higher],
-            point.value[is_higher],
-        )
+    for attempt in range(_ROUNDS):
+        own, before, at = take(searches, i), take(bracket.inside, i), trial[i]
+        point = pinned(pins[i], before.x, at[:, None], before.slope)
+        is_higher = _note_higher(found, i, point)
         root = np.sqrt(2 * np.maximum(own.top - point.value, 0))
-        is_inside = root < z
+        is_inside, is_met = root < z, np.abs(root - z) < 1e-7 + 1e-14 * np.abs(own.top)
         put(bracket.inside, i[is_inside], take(point, is_inside))
         bracket.near[i[is_inside]], bracket.far[i[~is_inside]] = at[is_inside], at[~is_inside]
+        near, far = bracket.near[i], bracket.far[i]
+
+        is_open = np.isnan(far) & _is_open_ended(own, at, scale[i], before.value - point.value)
+        is_done = is_met | is_open | _is_tight(own, near, far, scale[i])
+        limit = np.where(is_open, own.end, np.where(is_met, at, near))
+        found.limit[i[is_done]] = np.where(point.is_solved | is_open, limit, np.nan)[is_done]
+
         # The root of twice the fall is nearly linear in the quantity, so Newton's step is good.
         guess = at + (root - z) * root / point.slope[:, 0]
-        near, far, scale = bracket.near[i], bracket.far[i], pins.scale[i, 0]
-        trial[i] = _next_trial(own, near, far, guess, round_ > 12 and round_ % 2 == 0)
-
-        is_met = np.abs(root - z) < 1e-7 + 1e-14 * np.abs(own.top)
-        is_tight = np.abs(far - near) < 1e-8 * np.minimum(
-            scale, np.abs(far - own.estimate) + 1e-3 * scale
-        ) + 1e-15 * np.abs(far)
-        distance = np.abs(at - own.estimate) / np.maximum(scale, np.abs(own.estimate))
-        # Far out on a level profile, going on would only meet the function's rounding noise.
-        is_level = (distance > _FAR) & (before.inside.value - point.value < 1e-3)
-        is_open = is_inside & np.isnan(far) & ((at == own.end) | is_level | (distance > _FARTHEST))
-        limit = np.where(is_open, own.end, np.where(is_met, at, near))
-        is_done = is_met | is_tight | is_open
-        is_trusted = point.is_solved | is_open
-        found.limit[i[is_done & is_trusted]] = limit[is_done & is_trusted]
+        trial[i] = _next_trial(own, near, far, guess, attempt > 12 and attempt % 2 == 0)
         if not (i := i[~is_done & ~is_higher]).size:
             break
+    _look_between(pins, searches, found, z)
     return found
+
+
+def _note_higher(found: Limits, i: np.ndarray, point: Pinned) -> np.ndarray:
+    is_higher = point.value > higher_than(found.best_value[i])
+    found.best[i[is_higher]] = point.x[is_higher]
+    found.best_value[i[is_higher]] = point.value[is_higher]
+    return is_higher
+
+
+def _is_open_ended(
+    searches: Searches, at: np.ndarray, scale: np.ndarray, last_fall: np.ndarray
+) -> np.ndarray:
+    """Far out on a level profile, going on would only meet the function's rounding noise."""
+    distance = np.abs(at - searches.estimate) / np.maximum(scale, np.abs(searches.estimate))
+    return (at == searches.end) | (distance > np.where(last_fall < 1e-3, _FAR, _FARTHEST))
+
+
+def _is_tight(
+    searches: Searches, near: np.ndarray, far: np.ndarray, scale: np.ndarray
+) -> np.ndarray:
+    """Whether the bracket has closed, as it does where the profile jumps across the cut."""
+    unit = np.minimum(scale, np.abs(far - searches.estimate) + 1e-3 * scale)
+    return np.abs(far - near) < 1e-8 * unit + 1e-15 * np.abs(far)
+
+
+def _look_between(pins: Pins, searches: Searches, found: Limits, z: float) -> None:
+    """Where a limit lies oddly far out, look for a higher maximum that the steps passed over."""
+    reach = found.limit - searches.estimate
+    i = np.flatnonzero(np.isfinite(reach) & (np.abs(reach) > _LOPSIDED * z * pins.scale[:, 0]))
+    x, slope = searches.x[i], np.zeros((len(i), 1))
+    for share in np.linspace(0, 1, _SPOT_CHECKS + 2)[1:-1] if i.size else ():
+        point = pinned(pins[i], x, (searches.estimate + share * reach)[i, None], slope)
+        _note_higher(found, i, point)
+        is_found = np.isfinite(point.value)
+        x[is_found], slope[is_found] = point.x[is_found], point.slope[is_found]
 
 
 def _within(searches: Searches, at: np.ndarray) -> np.ndarray:

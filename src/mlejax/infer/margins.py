@@ -145,9 +145,8 @@ def _columns_read(given: Given, argument: str) -> Sequence[str]:
 
 
 def _is_category(column: Column) -> bool:
-    return column.kind != "number" or (
-        np.ptp(column.values * 1) == 1 and np.isin(column.values, (0, 1)).all()
-    )
+    is_dummy = np.ptp(column.values * 1) == 1 and np.isin(column.values, (0, 1)).all()
+    return column.kind != "number" or bool(is_dummy)
 
 
 def _constant(column: Column, value: Any) -> Column:

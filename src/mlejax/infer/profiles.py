@@ -1,6 +1,7 @@
 """Profile likelihoods of parameters and derived quantities: their limits, and their grids."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,8 @@ from mlejax.solve.problem import Problems, take
 _HESSIAN_VALUES = 2**20  # in the searches that run at once
 
 
-class Targets(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Targets:
     """The quantities to profile, the same for every dataset."""
 
     index: np.ndarray  # of coordinates, or of elements of `curve`
@@ -108,11 +110,10 @@ def _measured(
     else:
         estimate, slopes, _ = curve(x, index)
         # A slope may vanish at the estimate alone, so look at a point beside it too.
-        middle = np.clip(x + 0.37 * (1 + np.abs(x)), problems.lower - 1, problems.upper)
-        middle = np.where(
-            middle == problems.upper, np.fmax(problems.lower, x - 1) * 0.37 + x * 0.63, middle
-        )
-        beside = curve(np.where(problems.held, x, middle), index)[1]
+        room_above, room_below = problems.upper - x, x - problems.lower
+        step = 0.37 * np.fmin(1 + np.abs(x), np.maximum(room_above, room_below))
+        step = np.where(room_above >= room_below, step, -step) * ~problems.held
+        beside = curve(x + step, index)[1]
         is_moved = (slopes != 0) | (beside != 0)
     slopes = np.where(problems.held, 0.0, slopes)
     variance = (slopes[:, None] @ verdict.covariance @ slopes[..., None])[:, 0, 0]

@@ -180,7 +180,8 @@ def working_covariance(estimates: Estimates) -> tuple[np.ndarray, np.ndarray]:
     """The covariance with zeros for the coordinates that have no error, and which those are."""
     covariance = estimates.cov if estimates.layout.is_plain else estimates.details()[1]
     if covariance is None:
-        return np.zeros((*estimates.x.shape, 1)), np.ones(estimates.x.shape, bool)
+        size = estimates.x.shape[1]
+        return np.zeros((1, size, size)), np.ones(estimates.x.shape, bool)
     is_blank = np.isnan(estimates.brief.errors)[:, estimates.layout.homes]
     return np.where(is_blank[:, None] | is_blank[:, :, None], 0.0, covariance), is_blank
 
@@ -201,9 +202,7 @@ class Delta:
         jacobian = np.where(is_fixed, 0.0, self.jacobian)
         is_spoiled = ((jacobian != 0) & is_blank[:, None]).any(2, keepdims=True)
         with np.errstate(all="ignore"):
-            return np.where(
-                is_spoiled, np.nan, jacobian @ covariance * np.ones_like(jacobian)
-            ), jacobian
+            return np.where(is_spoiled, np.nan, jacobian @ covariance), jacobian
 
     @cached_property
     def errors(self) -> np.ndarray:

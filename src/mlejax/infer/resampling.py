@@ -11,6 +11,8 @@ from mlejax.infer.meats import cluster_totals
 from mlejax.infer.sandwiches import Cluster
 from mlejax.infer.source import Source
 
+_RUN_VALUES, _LONGEST_RUN = 2**14, 32
+
 Weights = Callable[[np.ndarray], np.ndarray]  # from the numbers of some draws to (draws, rows)
 
 
@@ -20,8 +22,8 @@ class Draws(NamedTuple):
 
 
 def generator(seed: int, draw: Any) -> np.random.Generator:
-    """Each draw has a stream of its own, so it is the same in any batch and on any device."""
-    return np.random.default_rng([seed, int(draw)])
+    """A stream of its own for each number, so that a draw is the same in any batch and on any device."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(draw),)))
 
 
 def resampling_weights(
@@ -31,14 +33,26 @@ def resampling_weights(
     own = np.ones(rows) if weights is None else weights
     units = np.arange(rows) if codes is None else codes
     size, present = int(units.max()) + 1, np.unique(units[own > 0])
+    run = int(np.clip(_RUN_VALUES // rows, 1, _LONGEST_RUN))
 
-    def one(rng: np.random.Generator) -> np.ndarray:
+    def drawn(number: int) -> np.ndarray:
+        """The weights of a run of draws, which share a generator because making one is slow."""
+        rng = generator(seed, number)
         if codes is None and kind == "frequency":
-            return rng.multinomial(int(own.sum()), own / own.sum())
-        counts = np.bincount(present[rng.integers(len(present), size=len(present))], minlength=size)
-        return own * (counts if codes is None else counts[codes])
+            return rng.multinomial(int(own.sum()), own / own.sum(), size=run)
+        picks = rng.integers(len(present), size=(run, len(present)))
+        picks = (picks if len(present) == size else present[picks]) + size * np.arange(run)[:, None]
+        counts = np.bincount(picks.ravel(), minlength=run * size).reshape(run, size)
+        counts = counts if codes is None else counts[:, codes]
+        return counts if weights is None else counts * weights
 
-    return lambda draws: np.array([one(generator(seed, draw)) for draw in draws], float)
+    def of_draws(draws: np.ndarray) -> np.ndarray:
+        found, (numbers, places) = np.empty((len(draws), rows)), np.divmod(draws, run)
+        for number in np.unique(numbers):
+            found[numbers == number] = drawn(number)[places[numbers == number]]
+        return found
+
+    return of_draws
 
 
 def influences(

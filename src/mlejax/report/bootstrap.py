@@ -92,7 +92,7 @@ class Bootstrap(Shown):
     def confint(
         self, level: float = 0.95, method: str = "percentile", params: Names = None
     ) -> dict[str, Any]:
-        """ "percentile" or "bca" (bias-corrected and accelerated) intervals, as `Fit.confint`."""
+        """Intervals like `Fit.confint`, by "percentile" or "bca" (bias-corrected, accelerated)."""
         return picked(self._estimates.layout, self._limits(level, method), params)
 
     def _columns(self, level: float, method: str) -> dict[str, np.ndarray]:
@@ -112,8 +112,8 @@ class Bootstrap(Shown):
         kinds, counts = np.unique(self.status[~self._is_valid], return_counts=True)
         causes = ", ".join(f"{n:,} {kind}" for kind, n in zip(kinds, counts, strict=True))
         return causes and (
-            f"{self.failed:,} of {len(self.status):,} bootstrap draws failed ({causes}). Errors and "
-            "intervals leave them out, and so may be too narrow."
+            f"{self.failed:,} of {len(self.status):,} bootstrap draws failed ({causes}). Errors "
+            "and intervals leave them out, and so may be too narrow."
         )
 
     def summary(self, level: float = 0.95, method: str = "percentile") -> Summary:

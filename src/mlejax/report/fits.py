@@ -85,10 +85,10 @@ class Fits(Results):
         worst = self._estimates.worst
         faulty = np.flatnonzero(worst)
         kinds = KINDS[worst[faulty]]
-        counts = [
-            f"{np.sum(kinds == kind):,} {kind} (keys {listing(self.keys[faulty[kinds == kind]], 3)})"
-            for kind in dict.fromkeys(KINDS[np.unique(worst[faulty])].tolist())
-        ]
+        counts = []
+        for kind in dict.fromkeys(KINDS[np.unique(worst[faulty])].tolist()):
+            keys = self.keys[faulty[kinds == kind]]
+            counts.append(f"{len(keys):,} {kind} (keys {listing(keys, 3)})")
         if not counts:
             return ""
         return (

@@ -105,7 +105,7 @@ def _intervals(origin: Origin, estimates: Estimates, targets: Targets, z: float)
 def profile_limits(
     origin: Origin, estimates: Estimates, groups: Sequence[Targets], level: float
 ) -> np.ndarray:
-    """(datasets, quantities, 2). Where a higher maximum turns up, they are NaN and a warning says so."""
+    """(datasets, quantities, 2). Where a higher maximum turns up they are NaN, with a warning."""
     _require_profile(origin, estimates)
     found = [_intervals(origin, estimates, targets, normal_quantile(level)) for targets in groups]
     limits = np.concatenate([own.limits for own in found], axis=1)
@@ -116,7 +116,7 @@ def profile_limits(
     elif is_beaten.any():
         message = (
             "Profiling found a higher maximum for the datasets at positions "
-            f"{listing(np.flatnonzero(is_beaten))}, so their limits are NaN. Fit with more `starts`."
+            f"{listing(np.flatnonzero(is_beaten))}, so their limits are NaN. Use more `starts`."
         )
         warnings.warn(message, FitWarning, stacklevel=4)
     elif np.isnan(limits[estimates.is_maximum]).any():
@@ -218,7 +218,8 @@ def _default_axes(
             [3 * abs(value - anchor) or np.nan, 10 * (error if error > 0 else max(abs(anchor), 1))]
         )
         ends = np.where(np.isfinite([low, high]), [low, high], [anchor - span, anchor + span])
-        axes.append(np.linspace(*ends.clip(*estimates.layout.limits[:, i]), count))
+        first, last = ends.clip(*estimates.layout.limits[:, i])
+        axes.append(np.linspace(first, last, count))
     return axes
 
 

@@ -193,12 +193,9 @@ class Results(Shown):
             if kind is not None or changes["cov"] is None:
                 return self._with_covariance(origin, kind, changes["cov"])
         found: Self = origin.refit(**changes)
-        counts = found._estimates.nobs, self._estimates.nobs
-        if (
-            not changes.keys() & {"freq_weights", "sampling_weights", "missing", "unit"}
-            and (counts[0] < counts[1]).any()
-            and origin.given.request.missing == "drop"
-        ):
+        keeps_count = not changes.keys() & {"freq_weights", "sampling_weights", "missing", "unit"}
+        has_fewer = np.sum(found.nobs) < np.sum(self.nobs)
+        if origin.given.request.missing == "drop" and keeps_count and has_fewer:
             raise InputError(
                 "`refit` keeps the same rows, but the new columns have missing values in some of "
                 "them. Fit the model with more columns first and refit the smaller one from it."

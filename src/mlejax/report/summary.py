@@ -78,7 +78,8 @@ class Summary:
         body = "".join(_html_row(row, "td") for row in self.rows)
         return (
             f"<div>{notices}<p><b>{_html(self.title)}</b></p><table>{facts}</table>"
-            f"<table><thead>{_html_row(self.header, 'th')}</thead><tbody>{body}</tbody></table></div>"
+            f"<table><thead>{_html_row(self.header, 'th')}</thead>"
+            f"<tbody>{body}</tbody></table></div>"
         )
 
 

@@ -86,11 +86,9 @@ def _estimates(
 ) -> Estimates:
     """With the usual errors of plain parameters, the matrices wait until they are asked for."""
     (layout, start), tally, is_usual = solved.resumed, solved.tally, options.cov == "observed"
-    found = (
-        None
-        if is_usual or options.cov is None
-        else covariance(options.cov, solved.parts, details(), rows).matrix
-    )
+    found = None
+    if not is_usual and options.cov is not None:
+        found = covariance(options.cov, solved.parts, details(), rows).matrix
 
     def full() -> tuple[Verdict, np.ndarray | None]:
         return details(), details().covariance if is_usual else found

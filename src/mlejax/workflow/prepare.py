@@ -97,7 +97,8 @@ def traced(spec: Specification, layout: Layout, dataset: Dataset, options: Optio
             require_finite(dataset)  # a missing value turns a column of codes into floats
         if dataset.whole not in (None, "data"):
             raise InputError(
-                f"{error}\nNo column is called {dataset.whole!r}, so that argument got all the data."
+                f"{error}\nNo column is called {dataset.whole!r}, so that argument got all the "
+                "data."
             ) from error
         raise
 
@@ -110,6 +111,6 @@ def supplies_mask(spec: Specification, given: Mapping[str, Any]) -> bool:
 def context_for(
     layout: Layout, likelihood: Likelihood, options: Options, log: Log | None = None
 ) -> Context:
-    limits = {} if options.max_iter is None else {"max_iter": options.max_iter}
+    limits: dict[str, Any] = {} if options.max_iter is None else {"max_iter": options.max_iter}
     settings = Settings(options.tol, observe=log, **limits)
     return Context(layout, settings, likelihood.has_switches, bool(limits), options.seed)

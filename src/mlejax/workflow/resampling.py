@@ -27,12 +27,14 @@ from mlejax.workflow.tally import Tally
 from mlejax.workflow.together import solve_together
 
 _SIMULATED_VALUES = 2**24  # that are held at once
+_DRAW_TOL = 1e-7  # the solver takes one more step from there, which squares the distance
 _USE = "Resampling rows"
 
 
 def _from_estimate(options: Options, resumed: Resumed) -> Options:
-    settled = {"starts": 1, "solver": "auto", "batch_size": None, "max_iter": None, "cov": None}
-    return replace(options, start=resumed, verbose=False, **settled)  # type: ignore[arg-type]
+    settled: dict[str, Any] = {"solver": "auto", "batch_size": None, "max_iter": None, "cov": None}
+    tol = max(options.tol, _DRAW_TOL)
+    return replace(options, start=resumed, starts=1, tol=tol, verbose=False, **settled)
 
 
 def reweighted(
@@ -48,20 +50,8 @@ def reweighted(
     """The estimates under `count` sets of weights. All draws share the one copy of the data."""
     resumed = resumed.at(x)
     (layout, start), options = resumed, _from_estimate(options, resumed)
-    checks.require_rows(unpenalised(likelihood, options), _USE)
-    try:
-        retrace = partial(traced, spec, layout, options=options)
-        checks.require_independent_rows(likelihood, dataset, retrace, x[0], _USE)
-    except InputError as error:
-        raise InputError(f"{error} Or bootstrap from a model, with `simulate`.") from None
-    if likelihood.terms.samples > 1:
-        raise InputError(
-            f"{_USE} needs one sample, but the function returns several. Use `simulate`."
-        )
-    rows, devices = (
-        likelihood.terms.shapes[0][0],
-        options.devices or default_devices(likelihood.arrays),
-    )
+    rows = _independent_rows(spec, dataset, options, resumed, likelihood)
+    devices = options.devices or default_devices(likelihood.arrays)
     weights, arrays = weights_for(rows), jax.device_put(likelihood.arrays, devices[0])
 
     def supply(draws: np.ndarray, lanes: int) -> Lanes:
@@ -76,6 +66,25 @@ def reweighted(
     with np.errstate(all="ignore"), serial_blas, bar as progress:
         solve_datasets(objective, np.arange(count), start, options, context, tally, progress)
         return Draws(layout.natural(tally.x.copy()), tally.causes.max(1))
+
+
+def _independent_rows(
+    spec: Specification,
+    dataset: Dataset,
+    options: Options,
+    resumed: Resumed,
+    likelihood: Likelihood,
+) -> int:
+    """The number of rows, once it is clear that they can be drawn one by one."""
+    retrace = partial(traced, spec, resumed.layout, options=options)
+    try:
+        checks.require_rows(unpenalised(likelihood, options), _USE)
+        checks.require_independent_rows(likelihood, dataset, retrace, resumed.start.x[0], _USE)
+        if likelihood.terms.samples > 1:
+            raise InputError(f"{_USE} needs one sample, but the function returns several.")
+    except InputError as error:
+        raise InputError(f"{error} Or bootstrap from a model, with `simulate`.") from None
+    return likelihood.terms.shapes[0][0]
 
 
 def simulated(
@@ -98,9 +107,9 @@ def simulated(
     given = read_only(dataset.arguments) | parameters
 
     def draw(number: int) -> dict[str, Any]:
-        own = {"rng": generator(seed, number)}
+        own: dict[str, Any] = {"rng": generator(seed, number)}
         if "key" in wanted and "key" not in given:
-            own["key"] = jax.random.fold_in(jax.random.key(seed), number)  # type: ignore[assignment]
+            own["key"] = jax.random.fold_in(jax.random.key(seed), number)
         return _checked(simulate(**{name: (own | given)[name] for name in wanted}), dataset)
 
     step = max(1, _SIMULATED_VALUES // sum(leaf.size for leaf in jax.tree.leaves(draw(0))))

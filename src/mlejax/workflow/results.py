@@ -32,7 +32,7 @@ def described(
     with np.errstate(all="ignore"):
         found = tuple(problems_of(take(verdict, 0), layout, perfect_rows))
     if rivals:
-        found += (multimodal(layout, verdict.point.x[0], verdict.point.value[0], rivals),)
+        found += (multimodal(layout, verdict.point.x[0], verdict.point.value[0], list(rivals)),)
     return found
 
 
@@ -53,4 +53,4 @@ def counted_rows(dataset: Dataset, rows: int) -> float:
     """How many observations `rows` rows stand for."""
     if (weights := dataset.weights) is None:
         return rows
-    return weights.sum() if dataset.weight_kind == "frequency" else np.count_nonzero(weights)
+    return float(weights.sum() if dataset.weight_kind == "frequency" else np.count_nonzero(weights))

@@ -162,7 +162,7 @@ def _solved(task: _Task) -> Fit:
     options, (layout, start) = task.options, task.resumed
     objective, path, nobs = _evaluation(task)
     dataset = replace(task.dataset, weights=None, kept=None) if task.stream else task.dataset
-    problems = Problems(objective, *layout.box, np.zeros(1, int), start.held[None])
+    problems = Problems(objective, layout.box[0], layout.box[1], np.zeros(1, int), start.held[None])
     with Progress(options.progress, task.spec.title, " steps") as progress:
         log = Log(options.verbose, progress)
         context = context_for(layout, task.likelihood, options, log)

@@ -74,7 +74,7 @@ def solve_together(spec: Specification, datasets: Datasets, options: Options) ->
             _check(bucket, datasets, options, retrace, start.x[0])
             objective, members = lane_objective(bucket, options, start.held), bucket.datasets
             held = np.broadcast_to(start.held, (len(members), len(start.held)))
-            parts.append(Problems(objective, *layout.box, members, held))
+            parts.append(Problems(objective, layout.box[0], layout.box[1], members, held))
             if stray := _stray_indices(bucket, objective, start.x, start.held, options):
                 reasons.update(stray)
                 tally.reject(np.array(list(stray), int))
