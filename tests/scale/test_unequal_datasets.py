@@ -10,7 +10,7 @@ from scale_models import assert_answer, normal
 from scipy.optimize import minimize
 
 import mlejax as mle
-from mlejax.workflow import many
+from mlejax.workflow import together
 
 
 def samples(sizes):
@@ -21,13 +21,13 @@ def samples(sizes):
 @pytest.fixture
 def buckets(monkeypatch):
     """The buckets of the next batch. Each is compiled for on its own."""
-    found, sort = [], many.sort_into_buckets
+    found, sort = [], together.sort_into_buckets
 
     def recorded(*arguments):
         found.extend(sort(*arguments))
         return found
 
-    monkeypatch.setattr(many, "sort_into_buckets", recorded)
+    monkeypatch.setattr(together, "sort_into_buckets", recorded)
     return found
 
 
