@@ -116,7 +116,7 @@ def sort_into_buckets(
 
     def exact(members: np.ndarray) -> Bucket:
         likelihood = trace(template(datasets, members[0], None, has_mask))
-        if likelihood.terms.samples and not likelihood.terms.count:
+        if any(0 in shape for shape in likelihood.terms.shapes):
             raise InputError("The dataset has too few rows: the function returns no terms for it.")
         return _bucket(datasets, members, likelihood)
 
