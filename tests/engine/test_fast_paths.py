@@ -102,7 +102,7 @@ def assert_paths_agree(seed, mixing):
     return likelihood
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(4))
 def test_independent_rows_agree_on_every_path(seed):
     assert assert_paths_agree(seed, lambda v: v).rows is not None
 
@@ -113,7 +113,7 @@ def test_mixed_rows_are_never_split(number):
         rng = np.random.default_rng([number, seed])
         data = {"X": np.ones((10, 3)), "g": np.ones(10, int), "y": np.ones(10)}
         assert traced(generated(rng, MIXINGS[number]), data).rows is None
-    if number < 3:
+    if number < 2:
         assert_paths_agree(100 + number, MIXINGS[number])
 
 

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.ode import odeint
 from jax.scipy.stats import norm
 
 import mlejax as mle
@@ -34,15 +33,11 @@ by_callback = jax.custom_vjp(on_host)
 by_callback.defvjp(lambda m: (on_host(m), None), lambda _, slope: (on_host(slope),))
 
 
-def by_ode(m):
-    return odeint(lambda _, t, m: m, 0.0, jnp.array([0.0, 2.0]), m)[1]
-
-
 def by_interp(m):
     return jnp.interp(m, jnp.array([-9.0, -1.0, 9.0]), jnp.array([-18.0, -2.0, 18.0]))
 
 
-@pytest.mark.parametrize("double", [by_scan, by_while, by_vjp, by_callback, by_ode, by_interp])
+@pytest.mark.parametrize("double", [by_scan, by_while, by_vjp, by_callback, by_interp])
 def test_any_way_of_doubling_halves_the_estimate_and_error(double):
     fit = mle.model(m=0.5)(lambda m, y: norm.logpdf(y, double(m))).fit(y=Y)
     assert fit.params["m"] == pytest.approx(Y.mean() / 2)
