@@ -115,7 +115,7 @@ def _advance(derivatives: Derivatives, rules: Rules, state: Lockstep) -> Lockste
     is_certified &= (distance**2 < 100 * rules.tol) & (
         change * distance < 2 * _ERROR_BUDGET * state.distance
     )
-    is_levelling = (distance < 1e-2) & (~is_concave | (is_telling & (change > 0.2)))
+    is_levelling = (distance < 0.05) & (~is_concave | (is_telling & (change > 0.3)))
     is_lost = (state.value == -np.inf) | _fold(jnp.logical_and, x == state.x)
     status = jnp.select(
         [

@@ -1,6 +1,7 @@
 """Fitting many datasets: the compiled solver first, then the careful one for what it leaves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -35,111 +36,111 @@ def solve_datasets(
     progress: Progress,
 ) -> None:
     """Solve and diagnose `datasets`, recording everything in `tally`."""
-    lower, upper = context.layout.box
-
-    def problems(chosen: np.ndarray) -> Problems:
-        held = np.broadcast_to(start.held, (len(chosen), len(lower)))
-        return Problems(objective, lower, upper, chosen, held)
-
-    def starts(chosen: np.ndarray) -> np.ndarray:
-        return start.x[chosen] if len(start.x) > 1 else np.repeat(start.x, len(chosen), axis=0)
-
-    def careful(chosen: np.ndarray) -> None:
-        with np.errstate(all="ignore"):
-            is_near = (tally.stage[chosen] == Status.LEVELLING) | (
-                tally.stage[chosen] == Status.CERTIFIED
-            )
-            own, origin = problems(chosen), starts(chosen)
-            x = np.where(is_near[:, None], tally.x[chosen], origin)
-            point = finite_start(own, x, "hessian", np.random.default_rng(options.seed))
-            good = point.value > -np.inf
-            tally.reject(chosen[~good])
-            if good.any():
-                rows = np.full(good.sum(), float(objective.rows))
-                verdict = solve(
-                    own[good],
-                    take(point, good),
-                    options,
-                    context,
-                    rows,
-                    np.where(is_near[:, None], origin, point.x)[good],
-                )
-                verdict.iterations[:] += (is_near * tally.iterations[chosen])[good].astype(int)
-                tally.record(chosen[good], verdict)
-
-    def searched(chosen: np.ndarray) -> None:
-        outcome = maximise(problems(chosen), starts(chosen), options, context, True)
-        tally.record(chosen, outcome[0], outcome[1]) if outcome else tally.reject(chosen)
-
-    def rough(chosen: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            own = problems(chosen)
-            point = own.at(tally.x[chosen])
-            return chosen[looks_rough(own, point, stationary(own, point, 1.0))]
-
-    def in_batches(function: Callable[[np.ndarray], Any], chosen: np.ndarray, most: int) -> Any:
-        count = max(-(-len(chosen) // most), min(cores(), len(chosen) // 256))
-        apply = map if objective.form.likelihood.calls_lapack else in_parallel
-        batches = np.array_split(chosen, count) if count else []
-        return zip(batches, apply(function, batches), strict=True)
-
-    most, left = max(1, _HOST_VALUES // len(lower) ** 2), datasets
+    work, left = _Work(objective, start, options, context, tally, progress), datasets
+    most = max(1, _HOST_VALUES // start.x.shape[1] ** 2)
     is_searching = options.starts not in ("auto", 1)
     if objective.is_compiled and options.solver in ("auto", "newton") and not is_searching:
-        left = _compiled(objective, datasets, start, context, tally, progress)
-        if len(lost := left[tally.iterations[left] < 0]) > len(datasets) / 4:
-            for one in lost[:4, None]:  # this finds out whether their derivatives need the cure
-                problems(one).at(starts(one))
-            if objective.needs_cure:
-                left = _compiled(objective, left, start, context, tally, progress)
+        left = work.solve_compiled(datasets)
+        if work.finds_cure(left[tally.iterations[left] < 0], len(datasets)):
+            left = work.solve_compiled(left)
         if context.has_switches:
             certified = datasets[tally.stage[datasets] == Status.CERTIFIED]
-            left = np.concatenate(
-                [left, *(found for _, found in in_batches(rough, certified, most))]
-            )
-    left = tally.without_bad_data(left)
-    for batch, _ in in_batches(
-        searched if is_searching else careful, left, 1 if is_searching else most
-    ):
-        progress.advance(len(batch))
+            left = np.concatenate([left, *work.in_batches(work.rough, certified, most)])
+    finish, most = (work.search, 1) if is_searching else (work.solve_carefully, most)
+    for count in work.in_batches(finish, tally.without_bad_data(left), most):
+        progress.advance(count)
 
 
-def _compiled(
-    objective: LaneObjective,
-    datasets: np.ndarray,
-    start: Start,
-    context: Context,
-    tally: Tally,
-    progress: Progress,
-) -> np.ndarray:
-    """Run the compiled solver. Returns the datasets that it did not certify."""
-    settings, left, uncertified = context.settings, datasets, []
-    lower, upper = context.layout.box
-    limit = min(settings.max_iter, _COMPILED_ITERATIONS)
+@dataclass(frozen=True)
+class _Work:
+    """The steps of `solve_datasets`. Each takes the numbers of the datasets to work on."""
 
-    def use(chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
-        tally.record_chunk(chunk)
+    objective: LaneObjective
+    start: Start
+    options: Options
+    context: Context
+    tally: Tally
+    progress: Progress
+
+    def problems(self, chosen: np.ndarray) -> Problems:
+        lower, upper = self.context.layout.box
+        held = np.broadcast_to(self.start.held, (len(chosen), len(lower)))
+        return Problems(self.objective, lower, upper, chosen, held)
+
+    def starts(self, chosen: np.ndarray) -> np.ndarray:
+        x = self.start.x
+        return x[chosen] if len(x) > 1 else np.repeat(x, len(chosen), axis=0)
+
+    def in_batches(
+        self, step: Callable[[np.ndarray], Any], chosen: np.ndarray, most: int
+    ) -> Iterator[Any]:
+        def quietly(batch: np.ndarray) -> Any:
+            with np.errstate(all="ignore"):
+                return step(batch)
+
+        count = max(-(-len(chosen) // most), min(cores(), len(chosen) // 256))
+        apply = map if self.objective.form.likelihood.calls_lapack else in_parallel
+        return apply(quietly, np.array_split(chosen, count) if count else [])
+
+    def solve_compiled(self, chosen: np.ndarray) -> np.ndarray:
+        """Returns the datasets that were not certified."""
+        settings, lanes, uncertified = self.context.settings, self.objective.lanes, []
+        lower, upper = self.context.layout.box
+        limit = min(settings.max_iter, _COMPILED_ITERATIONS)
+        # A chunk does not wait for its slowest lanes. They start again, among others like them.
+        for is_last in (False, False, True):
+            is_last = is_last or len(chosen) <= 2 * lanes
+            stragglers = 0 if is_last else lanes // _STRAGGLING
+            rules = rules_for(lower, upper, self.start.held, settings.tol, limit, stragglers)
+            x = self.start.x[chosen] if len(self.start.x) > 1 else self.start.x
+            chunks = self.objective.solve(x, chosen, rules, self._record)
+            still_open, status = map(np.concatenate, zip(*chunks, strict=True))
+            is_again = (status == Status.RUNNING) & (not is_last)
+            uncertified.append(still_open[~is_again])
+            if not len(chosen := still_open[is_again]):
+                break
+        return np.concatenate(uncertified)
+
+    def _record(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
+        self.tally.record_chunk(chunk)
         is_open = chunk.brief[:, 0] != Status.CERTIFIED
-        progress.advance(len(is_open) - int(is_open.sum()))
+        self.progress.advance(len(is_open) - int(is_open.sum()))
         return chunk.datasets[is_open], chunk.brief[is_open, 0]
 
-    # A chunk does not wait for its slowest lanes. They start again, among others like them.
-    for is_last in (False, False, True):
-        is_last = is_last or len(left) <= 2 * objective.lanes
-        rules = rules_for(
-            lower,
-            upper,
-            start.held,
-            settings.tol,
-            limit,
-            0 if is_last else objective.lanes // _STRAGGLING,
-        )
-        x = start.x[left] if len(start.x) > 1 else start.x
-        still_open, status = map(
-            np.concatenate, zip(*objective.solve(x, left, rules, use), strict=True)
-        )
-        is_again = (status == Status.RUNNING) & (not is_last)
-        uncertified.append(still_open[~is_again])
-        if not len(left := still_open[is_again]):
-            break
-    return np.concatenate(uncertified)
+    def finds_cure(self, unstarted: np.ndarray, count: int) -> bool:
+        """Whether many of `count` datasets failed to start for want of the cure for NaN slopes."""
+        if len(unstarted) <= count / 4 or self.objective.needs_cure:
+            return False
+        for one in unstarted[:4, None]:
+            self.problems(one).at(self.starts(one))
+        return self.objective.needs_cure
+
+    def rough(self, chosen: np.ndarray) -> np.ndarray:
+        problems = self.problems(chosen)
+        point = problems.at(self.tally.x[chosen])
+        return chosen[looks_rough(problems, point, stationary(problems, point, 1.0))]
+
+    def solve_carefully(self, chosen: np.ndarray) -> int:
+        """Go on from where the compiled solver came near to something, and else from the start."""
+        tally, problems, origin = self.tally, self.problems(chosen), self.starts(chosen)
+        is_near = np.isin(tally.stage[chosen], (Status.LEVELLING, Status.CERTIFIED))
+        x = np.where(is_near[:, None], tally.x[chosen], origin)
+        point = finite_start(problems, x, "hessian", np.random.default_rng(self.options.seed))
+        origin = np.where(is_near[:, None], origin, point.x)
+        good = point.value > -np.inf
+        tally.reject(chosen[~good])
+        if good.any():
+            rows = np.full(good.sum(), float(self.objective.rows))
+            point, origin = take(point, good), origin[good]
+            verdict = solve(problems[good], point, self.options, self.context, rows, origin)
+            verdict.iterations[:] += (is_near * tally.iterations[chosen])[good].astype(int)
+            tally.record(chosen[good], verdict)
+        return len(chosen)
+
+    def search(self, one: np.ndarray) -> int:
+        outcome = maximise(self.problems(one), self.starts(one), self.options, self.context, True)
+        if outcome is None:
+            self.tally.reject(one)
+        else:
+            self.tally.record(one, *outcome)
+        return 1
