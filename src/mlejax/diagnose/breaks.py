@@ -14,9 +14,10 @@ _EVOLUTION_WORK = 2e10
 
 
 def probe_breaks(case: Case) -> None:
-    # Poles come first, because rounding beside one looks like a kink.
-    is_blurred = resolution(case.point, case.certificate.free) > BLURRED
-    _close_poles_at_bounds(case, is_blurred | case.is_stuck)
+    _close_poles_at_bounds(case, resolution(case.point, case.certificate.free) > BLURRED)
+    # Rounding beside a pole looks like a kink, so those at finite bounds are sought first.
+    ahead = np.where(case.point.gradient < 0, case.problems.lower, case.problems.upper)
+    _close_poles_at_bounds(case, case.is_stuck, among=np.isfinite(ahead))
     if (i := np.flatnonzero(_may_be_rough(case))).size:
         found = roughness(case.problems[i], take(case.solution, i), ~case.certificate.is_regular[i])
         if (k := np.flatnonzero(found.edge.any(1))).size:
@@ -35,10 +36,10 @@ def _may_be_rough(case: Case) -> np.ndarray:
     return wanted
 
 
-def _close_poles_at_bounds(case: Case, wanted: np.ndarray) -> None:
+def _close_poles_at_bounds(case: Case, wanted: np.ndarray, among: np.ndarray | bool = True) -> None:
     if (i := np.flatnonzero(wanted & case.is_open)).size:
-        no_edge = np.zeros(case.held[i].shape)
-        _close_poles(case, i, _poles(case, i, no_edge, no_edge))
+        no_edge, allowed = np.zeros(case.held[i].shape), np.broadcast_to(among, case.held.shape)[i]
+        _close_poles(case, i, _poles(case, i, no_edge, no_edge) * allowed)
 
 
 def _close_poles_at_edges(case: Case, i: np.ndarray, found: Roughness) -> None:
