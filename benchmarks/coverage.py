@@ -37,19 +37,18 @@ def skewed_likelihood(rng: np.random.Generator, count: int) -> Rows:
 
 
 def unequal_variances(rng: np.random.Generator, count: int) -> Rows:
-    """Slope with noise proportional to x, n = 500"""
-    x = rng.standard_normal((count, 500))
+    """Slope with noise proportional to x, n = 1,000"""
+    x = rng.standard_normal((count, 1000))
     fits = line.fit_many(x=x, y=x + x * rng.standard_normal(x.shape))
     yield "sandwich", True, covers(fits.refit(cov="robust").confint()["b"], 1.0)
     yield "observed information", False, covers(fits.confint()["b"], 1.0)
 
 
 def dependent_clusters(rng: np.random.Generator, count: int) -> Rows:
-    """Slope with 200 correlated clusters of 5"""
-    groups = np.arange(1000) // 5
-    x, noise = rng.standard_normal((2, count, 200))[..., groups] + rng.standard_normal(
-        (2, count, 1000)
-    )
+    """Slope with 400 correlated clusters of 3"""
+    groups = np.arange(1200) // 3
+    common = rng.standard_normal((2, count, 400))[..., groups]
+    x, noise = common + rng.standard_normal(common.shape)
     fits = line.fit_many(x=x, y=x + noise, cov=mle.cluster(mle.shared(groups)))
     yield "cluster", True, covers(fits.confint()["b"], 1.0)
     yield "sandwich", False, covers(fits.refit(cov="robust").confint()["b"], 1.0)

@@ -135,6 +135,15 @@ def test_bootstrap_draws_are_weighted_means_and_bca_matches_scipy():
     assert "Bootstrap of rows" in repr(found)
 
 
+def test_penalised_regression_draws_are_the_weighted_fits():
+    fit = linear.fit(TABLE, X="~ age + job", penalty=lambda beta, sigma: -beta @ beta - sigma)
+    found, weights = fit.bootstrap(64), resampling_weights(200, None, None, None, 0)(np.arange(64))
+    assert not found.failed
+    for i in 0, 63:
+        expected = fit.refit(freq_weights=weights[i]).to_frame().estimate
+        assert_allclose(found.values[i], expected, rtol=1e-6)
+
+
 def test_cluster_bootstrap_draws_whole_clusters():
     groups = np.arange(60) // 30
     fit = waiting.fit(t=WAITS, cov=mle.cluster(groups))

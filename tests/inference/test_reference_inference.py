@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from common_models import logit, meta_analysis, negative_binomial
+from common_models import logit, meta_analysis
 from fit_checks import may_be_multimodal
 from jax.scipy import special, stats
 from numpy.testing import assert_allclose

@@ -29,7 +29,7 @@ class Objective(ABC):
     def sums(
         self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool
     ) -> np.ndarray:
-        """For each point: the value, the gradient and the flattened matrix of `kind`, and maybe more."""
+        """For each point: the value, the gradient, the flat matrix of `kind`, and maybe more."""
 
     @abstractmethod
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:

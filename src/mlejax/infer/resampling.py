@@ -22,7 +22,7 @@ class Draws(NamedTuple):
 
 
 def generator(seed: int, draw: Any) -> np.random.Generator:
-    """A stream of its own for each number, so that a draw is the same in any batch and on any device."""
+    """A stream for each number, so that a draw is the same in any batch and on any device."""
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(draw),)))
 
 

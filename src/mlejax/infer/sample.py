@@ -21,10 +21,10 @@ class Sample:
         return frozenset(checksum(array) for array in self.arrays if array.ndim == fewest)
 
     def difference(self, other: "Sample") -> str:
-        """How the observations differ from those of `other`; empty if nothing shows that they do."""
-        if self.kept is not None and other.kept is not None:
-            if not np.array_equal(self.kept, other.kept):
-                return "different rows were dropped"
+        """How the observations differ from those of `other`; empty if nothing shows it."""
+        both_dropped = self.kept is not None and other.kept is not None
+        if both_dropped and not np.array_equal(np.asarray(self.kept), np.asarray(other.kept)):
+            return "different rows were dropped"
         if self.checksums and other.checksums and not self.checksums & other.checksums:
             return "their rows hold different data"
         weights = [None if s.weights is None else checksum(s.weights) for s in (self, other)]

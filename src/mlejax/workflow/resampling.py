@@ -11,7 +11,8 @@ import numpy as np
 from mlejax.data import Dataset, Datasets
 from mlejax.errors import InputError, listing
 from mlejax.evaluate.devices import default_devices
-from mlejax.evaluate.lanes import LaneForm, Lanes
+from mlejax.evaluate.lanes import Lanes
+from mlejax.evaluate.shared_rows import SharedRowsForm
 from mlejax.evaluate.threads import serial_blas
 from mlejax.infer.resampling import Draws, Weights, generator
 from mlejax.solve.batch import LaneObjective, filled
@@ -27,14 +28,12 @@ from mlejax.workflow.tally import Tally
 from mlejax.workflow.together import solve_together
 
 _SIMULATED_VALUES = 2**24  # that are held at once
-_DRAW_TOL = 1e-7  # the solver takes one more step from there, which squares the distance
 _USE = "Resampling rows"
 
 
 def _from_estimate(options: Options, resumed: Resumed) -> Options:
     settled: dict[str, Any] = {"solver": "auto", "batch_size": None, "max_iter": None, "cov": None}
-    tol = max(options.tol, _DRAW_TOL)
-    return replace(options, start=resumed, starts=1, tol=tol, verbose=False, **settled)
+    return replace(options, start=resumed, starts=1, verbose=False, **settled)
 
 
 def reweighted(
@@ -58,7 +57,7 @@ def reweighted(
         own = np.broadcast_to(filled(weights(draws), lanes), (lanes, rows))
         return Lanes(arrays, own, np.int64(rows))
 
-    form = LaneForm(likelihood, (False,) * len(arrays), False, rows, devices[0].platform)
+    form = SharedRowsForm(likelihood, (False,) * len(arrays), False, rows, devices[0].platform)
     objective = LaneObjective(lane_form(form, options, start.held), supply, count, devices)
     tally = Tally(layout, count, lambda draws: np.zeros(len(draws), bool))
     context = context_for(layout, likelihood, options)
