@@ -254,6 +254,11 @@ def test_too_many_crossed_levels_are_refused():
         crossed.fit(y=np.zeros(10_000), a=rows // 2, b=rows % 5001)
 
 
+def test_reml_points_to_a_collinear_design(table):
+    with pytest.raises(mle.InputError, match="collinear"):
+        regression.fit(table, X=design(table) @ [[1, 0, 0.3], [0, 1, 0.7]], reml="beta")
+
+
 def test_batches_and_the_pure_estimator_refuse(table):
     with pytest.raises(mle.InputError, match="random effects"):
         intercepts.fit_many(table, by="pair", X="~ x")

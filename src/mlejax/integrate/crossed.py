@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.integrate.factors import Large, Small, damped, large, small
+from mlejax.integrate.factors import Large, Small, damped, diagonal, large, small
 from mlejax.integrate.grouping import Grouping, lookup, summed
 from mlejax.integrate.modes import Expansion, expanded, slopes
 
@@ -115,12 +115,12 @@ class Eliminated(NamedTuple):
     def variances(self) -> jax.Array:
         """The diagonal of the Hessian's inverse."""
         groups = self.structure.cells[0]
-        inverse = self.rest.solve(jnp.eye(self.structure.dense))
+        inverse = self.rest.inverse()
         pulls = self.first.at(groups).backward(self.coupling)  # inv(A) @ B
         # This gradient is pulls @ inverse, at the cells only.
         product = jax.grad(lambda v: (self.structure.gram(v) * inverse).sum() / 2)(pulls)
         inherited = summed(pulls * product, groups, self.structure.first.count)
-        return _joined(self.first.variances() + inherited, jnp.diagonal(inverse))
+        return _joined(self.first.variances() + inherited, diagonal(inverse))
 
 
 def _joined(head: jax.Array, tail: jax.Array) -> jax.Array:
@@ -151,12 +151,12 @@ class Crossed:
         total = value.sum() - (precision * u * u).sum(0) / 2
         return Expansion(total, self._gathered(gradient) - precision * u, blocks)
 
-    def factor(self, curvature: Any, damping: Any = None) -> Eliminated:
+    def factor(self, curvature: Any, damping: Any = None, same: Any = None) -> Eliminated:
         own, shared, rest = curvature
         first = small(own, damping)
         coupling = first.at(self.structure.cells[0]).forward(shared)
         remainder = damped(rest, damping) - self.structure.gram(coupling)
-        return Eliminated(self.structure, first, coupling, large(remainder))
+        return Eliminated(self.structure, first, coupling, large(remainder, same and same.rest))
 
     def _precision(self) -> jax.Array:
         count = self.structure.coordinates

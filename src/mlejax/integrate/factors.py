@@ -12,6 +12,8 @@ from jax.scipy.linalg import cho_solve
 
 from mlejax.integrate.grouping import lookup
 
+_LEAST_PIVOT = 1e-13  # as a share of its diagonal element
+
 
 class Small(NamedTuple):
     """Lower factors L, unrolled: LAPACK is slow on tiny matrices. Entries are vectors."""
@@ -67,22 +69,50 @@ def _less(value: jax.Array, left: list[jax.Array], right: list[jax.Array]) -> ja
 
 
 class Large(NamedTuple):
+    """A `matrix`, through the factor of a `base` that equals it but may lack its derivatives.
+
+    Differentiating a large factorisation is slow to compile and to run. The methods that are
+    differentiated expand around the base instead, and are exact to second order.
+    """
+
+    matrix: jax.Array
+    base: jax.Array
     lower: jax.Array
 
     def solve(self, b: jax.Array) -> jax.Array:
         return cho_solve((self.lower, True), b)
 
+    def inverse(self) -> jax.Array:
+        return self.solve(jnp.eye(len(self.lower)))
+
     def half_log_det(self) -> jax.Array:
-        return jnp.log(jnp.where(jnp.eye(len(self.lower), dtype=bool), self.lower, 1.0)).sum()
+        change = self.inverse() @ (self.matrix - self.base)
+        own = jnp.log(diagonal(self.lower)).sum()
+        return own + diagonal(change).sum() / 2 - (change * change.T).sum() / 4
 
     def last_distance(self, offset: jax.Array) -> jax.Array:
-        """The squared length of `offset` in the last coordinates, with the others profiled out."""
-        return ((offset @ self.lower[-len(offset) :, -len(offset) :]) ** 2).sum()
+        """The least ``v' matrix v`` among the vectors that end in `offset`."""
+        inverse, last = self.inverse(), self.lower[-len(offset) :, -len(offset) :]
+        extension = inverse[:, -len(offset) :] @ last @ last.T  # to the best v for the base
+        v = extension @ offset
+        step = inverse @ ((self.matrix - self.base) @ v)
+        v = v - step + extension @ step[-len(offset) :]
+        return v @ self.matrix @ v
+
+
+def diagonal(matrix: jax.Array) -> jax.Array:
+    return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
 def damped(matrix: jax.Array, damping: Any) -> jax.Array:
     return matrix if damping is None else matrix + damping * jnp.eye(len(matrix)) * jnp.abs(matrix)
 
 
-def large(matrix: jax.Array, damping: Any = None) -> Large:
-    return Large(jnp.linalg.cholesky(damped(matrix, damping)))
+def large(matrix: jax.Array, same: Large | None = None) -> Large:
+    """The factor of `matrix`, which is borrowed if the `same` matrix was factorised before."""
+    if same is not None:
+        return same._replace(matrix=matrix)
+    lower = jnp.linalg.cholesky(matrix)
+    # Rounding can leave a singular matrix with a tiny pivot, whose logarithm means nothing.
+    is_regular = (diagonal(lower) ** 2 > _LEAST_PIVOT * diagonal(matrix)).all()
+    return Large(matrix, matrix, jnp.where(is_regular, lower, jnp.nan))

@@ -24,7 +24,8 @@ class Integrand(Protocol):
 
     def expansion(self, u: jax.Array) -> Expansion: ...
 
-    def factor(self, curvature: Any, damping: Any = None) -> Any: ...
+    def factor(self, curvature: Any, damping: Any = None, same: Any = None) -> Any:
+        """`same` is an earlier factor of this curvature, which carries no derivatives."""
 
 
 def slopes(shifted: Callable[[jax.Array], jax.Array], size: int) -> jax.Array:
@@ -70,7 +71,7 @@ def peak(at: Callable[[jax.Array], Integrand], theta: jax.Array, start: jax.Arra
     for _ in range(2):
         mode = mode + factor.solve(integrand.gradient(mode))
     value, _, curvature = integrand.expansion(mode)
-    return Peak(mode, value, integrand.factor(curvature))
+    return Peak(mode, value, integrand.factor(curvature, same=factor))
 
 
 class _Search(NamedTuple):

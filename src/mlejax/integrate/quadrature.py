@@ -40,7 +40,7 @@ class ByGroup:
         prior = jnp.eye(len(u))[..., None]
         return Expansion(value - (u * u).sum(0) / 2, gradient - u, curvature + prior)
 
-    def factor(self, curvature: jax.Array, damping: Any = None) -> Small:
+    def factor(self, curvature: jax.Array, damping: Any = None, same: Any = None) -> Small:
         return small(curvature, damping)
 
     def _shifted(self, u: jax.Array) -> Callable[[jax.Array], jax.Array]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.integrate.factors import Large, large
+from mlejax.integrate.factors import Large, damped, large
 from mlejax.integrate.grouping import lookup
 from mlejax.integrate.modes import Expansion, Integrand, expanded, peak, slopes
 
@@ -26,8 +26,8 @@ class Whole:
         value, gradient, curvature = expanded(lambda shift: self.total(u[:, 0] + shift), len(u))
         return Expansion(value[None], gradient[:, None], curvature)
 
-    def factor(self, curvature: jax.Array, damping: Any = None) -> Large:
-        return large(curvature, damping)
+    def factor(self, curvature: jax.Array, damping: Any = None, same: Any = None) -> Large:
+        return large(damped(curvature, damping), same)
 
 
 def with_coefficients(theta: jax.Array, positions: np.ndarray, values: jax.Array) -> jax.Array:

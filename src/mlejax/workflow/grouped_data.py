@@ -108,6 +108,32 @@ def by_group(grouping: Grouping, values: np.ndarray, what: str, why: str) -> np.
     return found
 
 
+def split_weights(
+    bound: GroupedData, finest: Grouping | None, terms: Grouping | None
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """The weights of the observations inside the integral, or else of the terms outside it.
+
+    `finest` groups the observations by the largest random factor, and `terms` the rows by term.
+    """
+    weights, units = bound.dataset.weights, bound.groupings.get(UNIT)
+    if weights is None:
+        return None, None
+    if len(weights) != (rows := row_count(bound.dataset)):
+        raise InputError(f"There are {len(weights):,} weights for {rows:,} rows.")
+    # A repeated unit is a new one, so it cannot share an effect that is the unit's own.
+    repeats_groups = units and (not finest or finest.count == units.count)
+    if terms and (bound.dataset.weight_kind == "sampling" or repeats_groups):
+        return None, by_group(terms, weights, "The weight", "it is the weight of the group")
+    if repeats_groups and finest:
+        raise InputError(
+            "`freq_weights` cannot repeat units that have random effects of their own when there "
+            "are other factors or `reml`. Repeat their rows under new labels."
+        )
+    if units:
+        weights = by_group(units, weights, "The weight", "it is the weight of the unit")
+    return weights, None
+
+
 def clusters_by_group(grouping: Grouping | None, cov: Any) -> Any:
     """`cov` with any clusters of rows as clusters of groups."""
     if grouping is None or not isinstance(cov, Cluster):

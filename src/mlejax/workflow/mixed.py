@@ -30,6 +30,7 @@ from mlejax.workflow.grouped_data import (
     bind_grouped,
     by_group,
     clusters_by_group,
+    split_weights,
 )
 from mlejax.workflow.marginal import Factor, Marginal, factors_of
 from mlejax.workflow.options import Options
@@ -81,7 +82,7 @@ def fit(
     coefficients = integrated_positions(options.reml, layout, start.fixed)
     factors = _factors(spec, bound)
     terms = _terms(bound, factors, len(coefficients) > 0, options)
-    repeats, weights = _weights(bound, factors, terms)
+    repeats, weights = split_weights(bound, factors[0].grouping if factors else None, terms)
     effects = {name: size for factor in factors for name, size in factor.effects.items()}
     tracer = Tracer(spec, layout, replace(options, penalty=None), effects, theta)
     marginal = _marginal(tracer, bound, factors, coefficients, repeats)
@@ -95,7 +96,20 @@ def fit(
         freq_weights=None if weights is None else options.freq_weights,
         missing="keep",
     )
-    return _finished(plan, *fit_with_enough_points(plan.derived, inner))
+    try:
+        return _finished(plan, *fit_with_enough_points(plan.derived, inner))
+    except InputError as error:
+        if not str(error).startswith(checks.NOWHERE_FINITE):
+            raise
+        raise InputError(f"{error}\n{_why_not_finite(marginal)}") from None
+
+
+def _why_not_finite(marginal: Marginal) -> str:
+    if len(marginal.coefficients):
+        return "REML also needs a unique maximum in its coefficients. Are columns collinear?"
+    if marginal.is_total:
+        return "The likelihood must be finite where all the random effects are zero."
+    return "Here the rows that are counted are the groups, in the sorted order of their labels."
 
 
 def _factors(spec: Specification, bound: GroupedData) -> list[Factor]:
@@ -135,29 +149,6 @@ def _refuse_terms(use: str) -> NoReturn:
         f"{use} needs one term for each group, but with nested or crossed effects or with "
         "`reml` the likelihood does not split into groups."
     )
-
-
-def _weights(
-    bound: GroupedData, factors: list[Factor], terms: Grouping | None
-) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """The weights of the observations inside the integral, or else of the terms outside it."""
-    weights, units = bound.dataset.weights, bound.groupings.get(UNIT)
-    if weights is None:
-        return None, None
-    if len(weights) != (rows := checks.row_count(bound.dataset)):
-        raise InputError(f"There are {len(weights):,} weights for {rows:,} rows.")
-    # A repeated unit is a new one, so it cannot share an effect that is the unit's own.
-    repeats_groups = units and (not factors or factors[0].grouping.count == units.count)
-    if terms and (bound.dataset.weight_kind == "sampling" or repeats_groups):
-        return None, by_group(terms, weights, "The weight", "it is the weight of the group")
-    if repeats_groups and factors:
-        raise InputError(
-            "`freq_weights` cannot repeat units that have random effects of their own when there "
-            "are other factors or `reml`. Repeat their rows under new labels."
-        )
-    if units:
-        weights = by_group(units, weights, "The weight", "it is the weight of the unit")
-    return weights, None
 
 
 def _marginal(
