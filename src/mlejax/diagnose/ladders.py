@@ -109,11 +109,11 @@ def _noted(
 ) -> tuple[Ladder, np.ndarray]:
     """`ladder` with the rung at `point` taken into account, and whether to climb on."""
     loss, noise = top - point.value, np.zeros(len(top))
-    if (unclear := (np.abs(loss) > _NOISY) & (np.abs(loss) < 10)).any():
+    if (unclear := (np.abs(loss) > _NOISY) & (loss < 10)).any():
         noise[unclear] = rounding_noise(lines[unclear], take(point, unclear), route.is_own[unclear])
     overflows = np.isinf(loss) & (route.travel > 0) & (not is_first)
     falls = (loss > _FALL + 10 * noise) & ~overflows
-    rises = -loss > _RISE + 10 * noise
+    rises = -loss > _RISE + 300 * noise
     is_level = np.abs(loss) < LEVEL + 1e-14 * np.abs(top)
     goes_on = ~(falls | rises | overflows | (noise > np.where(route.travel < 0, 0.1, _NOISY)))
     noted = Ladder(

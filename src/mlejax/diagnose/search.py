@@ -14,8 +14,10 @@ from mlejax.diagnose.scatter import scatter
 from mlejax.diagnose.verdict import Cause, Context, Verdict
 from mlejax.evaluate.objective import Point
 from mlejax.solve.certificate import certify, own_scale
+from mlejax.solve.charts import chart
 from mlejax.solve.newton import newton
 from mlejax.solve.problem import Ending, Problems, Solution, put, take
+from mlejax.solve.quadratic import diagonal
 from mlejax.solve.steps import faint_gain, resolution
 
 _TIE = 1e-4
@@ -117,11 +119,25 @@ def _looks_concave(problems: Problems, best: Point, x: np.ndarray) -> bool:
     point = take(point, np.isfinite(point.value))
     if len(point.x) < 2:
         return False
-    plane = point.value + (point.gradient * (best.x - point.x)).sum(1)
     unit = ~problems.held / own_scale(point)
     scaled = point.information * unit[:, None] * unit[:, :, None] + 1e-7 * np.eye(x.shape[1])
-    is_above = plane >= best.value - 1e-6 * (1 + np.abs(point.value))
-    return bool(is_above.all()) and not any(lapack.dpotrf(matrix)[1] for matrix in scaled)
+    slack = 1e-6 * (1 + np.abs(point.value))
+    plane = point.value + (point.gradient * (best.x - point.x)).sum(1)
+    if (plane >= best.value - slack).all() and _are_definite(scaled):
+        return True
+    # A regression with a scale is not concave, though it is in its coefficients and its log scale.
+    path = chart(point.x, problems.lower, problems.upper, ~problems.held)
+    is_scale = path.is_curved.any(0)
+    own = diagonal(point.information) * path.rate - point.gradient * path.bend
+    is_below = (point.value < best.value + slack).all()
+    if not is_below or is_scale.sum() != 1 or (own[:, is_scale] < 0).any():
+        return False
+    others = np.flatnonzero(~is_scale & ~problems.held[0])
+    return others.size > 0 and _are_definite(scaled[:, others[:, None], others])
+
+
+def _are_definite(matrices: np.ndarray) -> bool:
+    return not any(lapack.dpotrf(matrix)[1] for matrix in matrices)
 
 
 def _climb(

@@ -71,10 +71,14 @@ def kernel(
 
     def compiled(program: Program, *constants: Any) -> Callable[..., Any]:
         program = restyled(program, style)
-        return jax.jit(
-            lambda *given: combine(program(*jax.tree.leaves(given), *constants)),
-            compiler_options=_wide_vectors() if style.fast_on == "cpu" else None,
-        )
+        shapes = [program.types[slot].shape for slot in program.inputs]
+
+        def run(*given: Any) -> Any:
+            arrays = [*jax.tree.leaves(given), *constants]
+            assert list(map(jnp.shape, arrays)) == shapes, "a kernel is right at one shape only"
+            return combine(program(*arrays))
+
+        return jax.jit(run, compiler_options=_wide_vectors() if style.fast_on == "cpu" else None)
 
     def build() -> Callable[..., Any]:
         program, captured = flatten(trace(), keep_rules=False)

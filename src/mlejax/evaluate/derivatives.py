@@ -41,7 +41,9 @@ def in_working_mode(make: Callable[[str], Any], modes: Sequence[str]) -> Any:
         except (TypeError, ValueError, NotImplementedError) as error:
             failures.append(error)
     reason = str(failures[0]).strip().splitlines()[0]
-    if isinstance(failures[0], NotImplementedError) or "not supported" in reason:
+    if "igamma" in reason or "Betainc" in reason:
+        advice = "Use gammainc, betainc or the distribution from mlejax.stats."
+    elif isinstance(failures[0], NotImplementedError) or "not support" in reason:
         advice = "Rewrite that part with other functions, or give it a rule with jax.custom_jvp."
     else:
         advice = (

@@ -56,16 +56,16 @@ class PredictorObjective(BlockObjective):
         self.cost = feed.count * (
             operations(channels.row) * (1 + channels.count) + width * (4 + width / 16)
         )
-        self._row_program("hessian")
+        self.row_program("hessian")
 
-    def _row_program(self, order: str) -> Program:
+    def row_program(self, order: str) -> Program:
         if order not in self._programs:
             key = row_key(self.likelihood, "row derivatives", order)
-            make = partial(_row_derivatives, self.channels, order)
+            make = partial(channel_derivatives, self.channels, order)
             self._programs[order] = remembered(key, make) if key else make()
         return self._programs[order]
 
-    def _kernel(
+    def call_compiled(
         self, name: Any, function: Callable[..., Any], style: Style, combine: Any, *arguments: Any
     ) -> Any:
         """`function` compiled and called. Within one fit, `name` fixes the arguments' shapes."""
@@ -76,17 +76,19 @@ class PredictorObjective(BlockObjective):
             )
         return self._made[name, style](*arguments)
 
-    def _chain(self, x: np.ndarray, slopes: np.ndarray, cure: bool) -> list[np.ndarray]:
+    def chain(self, x: np.ndarray, slopes: np.ndarray, cure: bool) -> list[np.ndarray]:
         share = np.float64(self.feed.count / self.all_rows)
-        function = partial(_chain_rule, self.form, self.channels)
-        results = self._kernel("chain", function, Style(cure), tuple, x, slopes, share, self.tables)
+        function = partial(chain_rule, self.form, self.channels)
+        results = self.call_compiled(
+            "chain", function, Style(cure), tuple, x, slopes, share, self.tables
+        )
         return [np.asarray(result) for result in results]
 
     @cached_property
-    def _fixed_links(self) -> list[np.ndarray]:
-        return self._chain(
-            np.zeros(self.likelihood.size), np.zeros(self.channels.edges[-1]), False
-        )[5:]
+    def fixed_links(self) -> list[np.ndarray]:
+        return self.chain(np.zeros(self.likelihood.size), np.zeros(self.channels.edges[-1]), False)[
+            5:
+        ]
 
     def sums(
         self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool
@@ -99,21 +101,23 @@ class PredictorObjective(BlockObjective):
 
     def _at(self, kind: str, cure: bool, x: np.ndarray) -> np.ndarray:
         size, feed = self.channels.edges[-1], self.feed
-        coefficients, jacobian, *_ = self._chain(x, np.zeros(size), cure)
-        row = self._row_program("hessian" if kind == "hessian" else "gradient")
+        coefficients, jacobian, *_ = self.chain(x, np.zeros(size), cure)
+        row = self.row_program("hessian" if kind == "hessian" else "gradient")
         plan = Pass(self.form, self.channels, row, self.checked, kind, feed.block_rows)
         style, name = (
             Style(cure, feed.platform),
             (kind, feed.block_rows, isinstance(feed, ResidentFeed) and feed.count),
         )
         if isinstance(feed, HostFeed) and suits_blas(plan, feed.columns):
-            rows = partial(self._kernel, ("rows", name), partial(weighted_rows, plan), style, tuple)
-            sums = feed.total(partial(blas_sums, plan, rows, coefficients, self._fixed_links))
+            rows = partial(
+                self.call_compiled, ("rows", name), partial(weighted_rows, plan), style, tuple
+            )
+            sums = feed.total(partial(blas_sums, plan, rows, coefficients, self.fixed_links))
         else:
             function = partial(compiled_sums, plan, feed.platform == "cpu")
-            block_sums = partial(self._kernel, name, function, style, packed)
-            sums = feed.total(partial(block_sums, coefficients, self._fixed_links), lend=True)
-        _, _, value, gradient, hessian = self._chain(x, sums[1 : 1 + size], cure)[:5]
+            block_sums = partial(self.call_compiled, name, function, style, packed)
+            sums = feed.total(partial(block_sums, coefficients, self.fixed_links), lend=True)
+        _, _, value, gradient, hessian = self.chain(x, sums[1 : 1 + size], cure)[:5]
         if kind in ("gradient", "slope"):
             return np.concatenate([[sums[0] + value], gradient])
         matrix = _symmetric(sums[1 + size :], self.channels.edges)
@@ -136,7 +140,7 @@ def _symmetric(entries: np.ndarray, edges: Sequence[int]) -> np.ndarray:
     return matrix
 
 
-def _row_derivatives(channels: Channels, order: str) -> Program:
+def channel_derivatives(channels: Channels, order: str) -> Program:
     count, types = len(channels.sources), channels.row.types
     row = prepared_row(channels.row, channels.row.inputs[:count], ())
     shapes = [types[source.slot].shape for source in channels.sources]
@@ -152,7 +156,7 @@ def _row_derivatives(channels: Channels, order: str) -> Program:
     return scalar_derivatives(term, channels.count, others, order)
 
 
-def _chain_rule(
+def chain_rule(
     form: RowForm,
     channels: Channels,
     x: jax.Array,

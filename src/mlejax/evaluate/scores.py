@@ -76,7 +76,7 @@ def score_blocks(objective: Objective, x: np.ndarray) -> Iterator[Scores]:
 def _factored_plan(objective: PredictorObjective) -> Pass | None:
     """None unless every channel is a scalar or has one of the user's matrices as its design."""
     channels, feed = objective.channels, objective.feed
-    row, unchecked = objective._row_program("gradient"), (False,) * len(objective.checked)
+    row, unchecked = objective.row_program("gradient"), (False,) * len(objective.checked)
     plan = Pass(objective.form, channels, row, unchecked, "gradient", feed.block_rows)
     return plan if plan.has_plain_designs and isinstance(feed, HostFeed) else None
 
@@ -84,11 +84,11 @@ def _factored_plan(objective: PredictorObjective) -> Pass | None:
 def _factored(objective: PredictorObjective, plan: Pass, x: np.ndarray) -> Iterator[Scores]:
     feed, edges, cure = objective.feed, plan.channels.edges, objective.needs_cure
     assert isinstance(feed, HostFeed)
-    coefficients, jacobian = objective._chain(x, np.zeros(edges[-1]), cure)[:2]
+    coefficients, jacobian = objective.chain(x, np.zeros(edges[-1]), cure)[:2]
     parts = [coefficients[a:b] for a, b in pairwise(edges)]
-    links, used = objective._fixed_links, {at for at in plan.matrices if at is not None}
+    links, used = objective.fixed_links, {at for at in plan.matrices if at is not None}
     kernel = partial(
-        objective._kernel, ("slopes", plan.size), partial(_slopes, plan), Style(cure), tuple
+        objective.call_compiled, ("slopes", plan.size), partial(_slopes, plan), Style(cure), tuple
     )
 
     def slopes_from(first: int) -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy as np
 from mlejax.evaluate.channel_sums import Pass
 from mlejax.evaluate.compiling import Style, restyled
 from mlejax.evaluate.lanes import Derivatives, LaneForm, Lanes
-from mlejax.evaluate.predictors import _chain_rule, _row_derivatives
+from mlejax.evaluate.predictors import chain_rule, channel_derivatives
 from mlejax.evaluate.row_derivatives import MOST_SCALARS, pairs
 from mlejax.evaluate.unrolling import LARGEST_UNROLLED, TooLarge, elements, on_columns
 from mlejax.evaluate.whole import widen
@@ -50,7 +50,7 @@ class SharedRowsForm(LaneForm):
         read = channels.row.inputs[len(channels.sources) :]
         if any(np.prod(channels.row.types[slot].shape) > LARGEST_UNROLLED for slot in read):
             raise TooLarge
-        row = restyled(_row_derivatives(channels, "hessian"), Style(cure))
+        row = restyled(channel_derivatives(channels, "hessian"), Style(cure))
         plan = Pass(form, channels, row, (), "hessian", self.rows)
         if not plan.has_plain_designs or self.rows * size**2 > _MOST_PRODUCTS:
             raise TooLarge
@@ -71,7 +71,7 @@ def _by_products(plan: Pass, lanes: Lanes) -> Derivatives:
     ]
 
     def chain(x: jax.Array, slopes: jax.Array) -> list[Any]:
-        return _chain_rule(form, channels, x, slopes, 1.0, tables)
+        return chain_rule(form, channels, x, slopes, 1.0, tables)
 
     def derivatives(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         zeros = jnp.zeros(channels.edges[-1])

@@ -24,7 +24,7 @@ def whole_parts(terms: Terms, x: jax.Array, *arrays: Any) -> Parts:
     """The summand of the whole data. One more array than the program takes is the weights."""
     count = len(terms.program.inputs) - 1
     results = terms.program(x, *map(widen, arrays[:count]))
-    rows = [sample.reshape(len(sample), -1).sum(1) for sample in results[: terms.samples]]
+    rows = [sample.sum(tuple(range(1, sample.ndim))) for sample in results[: terms.samples]]
     scalar = sum(results[terms.samples :], jnp.zeros(()))
     return Parts(jnp.concatenate([*rows, jnp.zeros(0)]), (*arrays[count:], None)[0], scalar)
 

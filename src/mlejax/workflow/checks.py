@@ -87,7 +87,9 @@ def require_independent_rows(
         raise refusal
     count, rng = row_count(dataset), np.random.default_rng(0)
     first = np.arange(min(count, _TEST_ROWS))
-    second = rng.permutation(first)[: (2 * len(first) + 2) // 3]
+    # Two halves, so that whichever row decides a maximum is absent from one of them.
+    order, half = rng.permutation(first), (len(first) + 1) // 2
+    parts = order[:half], order[-half:]
     x = x + 0.01 * rng.random(len(x)) * (x == 0)  # a zero coefficient would hide a lag
 
     def terms(rows: np.ndarray) -> np.ndarray:
@@ -95,7 +97,7 @@ def require_independent_rows(
         return next(WholeObjective(part, None, jax.local_devices()[0]).term_blocks(x))
 
     try:
-        before, after = terms(first)[second], terms(second)
+        before, after = terms(first)[np.concatenate(parts)], np.concatenate([*map(terms, parts)])
     except (InputError, IndexError):
         raise refusal from None
     if before.shape != after.shape or not np.allclose(before, after, rtol=1e-9, atol=1e-12):

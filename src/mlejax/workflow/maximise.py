@@ -63,15 +63,19 @@ def _directly(
     if not is_dense:
         return solve_without_hessian(problems, point, options, context, rows), []
     verdict = solve(problems, point, options, context, rows)
+    return _searched(problems, verdict, point.x, options, context)
+
+
+def _searched(
+    problems: Problems, verdict: Verdict, start: np.ndarray, options: Options, context: Context
+) -> Outcome:
+    if options.starts == 1:
+        return verdict, []
     if options.starts != "auto":
-        return (
-            search(problems, verdict, point.x, context, options.starts - 1)
-            if options.starts > 1
-            else (verdict, [])
-        )
+        return search(problems, verdict, start, context, options.starts - 1)
     # The search climbs by Newton steps, which must not cover for a solver that the user chose.
     if verdict.is_maximum[0] or options.solver in ("auto", "newton"):
-        return search(problems, verdict, point.x, context, None)
+        return search(problems, verdict, start, context, None)
     return verdict, []
 
 
@@ -85,10 +89,15 @@ def _piloted(
 ) -> Outcome | None:
     """None if the pilot is of no help."""
     quiet = replace(context, settings=replace(context.settings, observe=None, polish=False))
-    found = _directly(pilot, start, options, quiet, True, rng)
-    if found is None or not found[0].is_maximum[0]:
+    point = finite_start(pilot, start, "hessian", rng)
+    solution = newton(pilot, point, quiet.settings)
+    # A likelihood of 1 means that the sample missed every one of some rare events.
+    if point.value[0] == -np.inf or -1e-6 < solution.point.value[0] <= 0:
         return None
-    sketch, rivals = found
+    first = diagnose(pilot, solution, point.x, quiet)
+    sketch, rivals = _searched(pilot, first, point.x, options, quiet)
+    if not sketch.is_maximum[0]:
+        return None
     causes = sketch.causes[:, context.layout.homes]
     # What runs off or is flat in a few rows may be well determined by all of them.
     x = np.where(causes == Cause.NONE, sketch.point.x, start)

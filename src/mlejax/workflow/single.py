@@ -173,6 +173,8 @@ def _solved(task: _Task) -> Fit:
             require_finite(dataset)
         raise checks.start_refusal(objective, start.x[0], dataset.kept)
     verdict, rivals = outcome
+    if not task.stream and task.likelihood.has_switches:  # the start may have skipped a branch
+        refuse_stray_indices(task.likelihood, task.dataset, options, verdict.point.x[0])
     source = _source(task, problems, context_for(layout, task.likelihood, options), nobs)
     found, cov_type = covariance(options.cov, source.parts, verdict, source.rows)
     penalty = _penalty(task, problems, verdict.point.x, verdict.point.value)

@@ -64,8 +64,9 @@ def solve_together(spec: Specification, datasets: Datasets, options: Options) ->
     tally = Tally(layout, count, lambda chosen: flagged()[chosen])
     tally.reject(np.flatnonzero(datasets.bad))
     retrace = partial(traced, spec, layout, options=replace(options, missing="keep"))
-    buckets = list(sort_into_buckets(datasets, usable, has_mask, retrace))
     parts, reasons = [], dict[int, str]()
+    buckets = list(sort_into_buckets(datasets, usable, has_mask, retrace, reasons))
+    tally.reject(np.array(list(reasons), int))
     bar = Progress(
         options.progress or options.verbose or options.progress, spec.title, " fits", count
     )
