@@ -78,7 +78,7 @@ def newton(
         previous = state.decrement
         state, free, path, model = _modelled(problems, state)
         point, decrement = state.point, state.decrement
-        settings.report(point.value, decrement, problems.objective.method)
+        settings.report(point.x, point.value, decrement, problems.objective.method)
         is_polished = (decrement < 1e-19) | (decrement > 1e-3 * previous) | (not settings.polish)
         is_small = decrement < reachable(settings.tol, point, free)
         done = is_small & is_polished & ~model.is_saddle
@@ -164,7 +164,9 @@ def _advance(
             put(state.point, a, take(trial.point, took))
             _extrapolate(problems, state, a, take(here, took), take(along, took), step)
             _snap(problems, state, a, along.bend[took] * step < -0.3, iteration)
-        lost_in_noise[i] += trial.is_faint
+        # With next to nothing left to gain, trying again would only climb the rounding errors.
+        is_spent = state.decrement[i] < 0.3 * faint_gain(here)
+        lost_in_noise[i] += trial.is_faint * np.where(is_spent, 4, 1)
         is_hopeless = (trial.point.x == here.x).all(1) | (lost_in_noise[i] > 3)
         stalled.append(i[~took & is_hopeless])
         i = i[~took & ~is_hopeless]
