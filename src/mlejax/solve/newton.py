@@ -164,9 +164,7 @@ def _advance(
             put(state.point, a, take(trial.point, took))
             _extrapolate(problems, state, a, take(here, took), take(along, took), step)
             _snap(problems, state, a, along.bend[took] * step < -0.3, iteration)
-        # With next to nothing left to gain, trying again would only climb the rounding errors.
-        is_spent = state.decrement[i] < 0.3 * faint_gain(here)
-        lost_in_noise[i] += trial.is_faint * np.where(is_spent, 4, 1)
+        lost_in_noise[i] += trial.is_faint
         is_hopeless = (trial.point.x == here.x).all(1) | (lost_in_noise[i] > 3)
         stalled.append(i[~took & is_hopeless])
         i = i[~took & ~is_hopeless]

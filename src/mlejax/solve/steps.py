@@ -93,7 +93,9 @@ def _follow_valley(
     slopes = _slopes(problems, point, model, path)
     stiffness = np.abs(model.curvatures) + (100 * plan.predicted / plan.length**2)[:, None]
     is_corrected, bent = np.zeros(len(plan.u), bool), plan.u.copy()
-    k = np.flatnonzero((plan.predicted > 100 * plan.noise) & (point.value > -np.inf))
+    # Keeping the best of several tries would climb the rounding errors, if they are all there is.
+    is_clear = (plan.predicted > 100 * plan.noise) & (model.decrement > faint_gain(here))
+    k = np.flatnonzero(is_clear & (point.value > -np.inf))
     for _ in range(_CORRECTIONS):
         correction = (slopes - model.slopes + model.curvatures * plan.u) / stiffness
         loss = plan.predicted - (point.value - here.value)
