@@ -45,7 +45,20 @@ class Case:
     def is_stuck(self) -> np.ndarray:
         """Whether the solver stopped with more slope left than noise would account for."""
         has_stopped = np.isin(self.solution.ending, (Ending.STALLED, Ending.EXHAUSTED))
-        is_noise = self.solution.decrement < NEARLY_STATIONARY
+        # Noise in a curvature can inflate the decrement, but little is to be had short of a bound.
+        point, problems = self.point, self.problems
+        margin = np.minimum(point.x - problems.lower, problems.upper - point.x)
+        slope = np.abs(point.gradient) * self.certificate.free
+        in_sight = np.fmin(slope * margin, (slope / own_scale(point)) ** 2).sum(1)
+        is_near_bound = ((slope * margin < NEARLY_STATIONARY) & self.certificate.free).any(1)
+        is_noise = (
+            np.where(
+                is_near_bound,
+                np.minimum(in_sight, self.solution.decrement),
+                self.solution.decrement,
+            )
+            < NEARLY_STATIONARY
+        )
         return self.is_unexplained & has_stopped & ~is_noise
 
     def hold(self, i: np.ndarray, held: np.ndarray, probe: float = PROBE) -> None:
