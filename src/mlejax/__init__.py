@@ -21,8 +21,10 @@ from mlejax.diagnose.messages import Problem
 from mlejax.errors import FitWarning, InputError
 from mlejax.infer.sandwiches import cluster, hac, robust
 from mlejax.report.comparing import compare, lr_test, vuong_test
+from mlejax.report.estimate_plots import plot_coefficients
 from mlejax.report.fit import Fit
 from mlejax.report.fits import Fits
+from mlejax.report.loading import load
 
 jax.config.update("jax_enable_x64", True)
 
@@ -41,9 +43,11 @@ __all__ = [
     "correlation",
     "covariance",
     "hac",
+    "load",
     "lr_test",
     "model",
     "ordered",
+    "plot_coefficients",
     "positive",
     "random",
     "real",

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import re
+import threading
 import warnings
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
@@ -146,11 +147,15 @@ def _frame(formula: Formula, inputs: dict[str, Column]) -> tuple[Any, dict, dict
     return pd.DataFrame(data, copy=False), missing, stand_ins
 
 
+# Warning filters belong to the whole process, so threads take turns at changing them.
+_filters_lock = threading.RLock()
+
+
 def _evaluate(formula: Formula, spec: Any, frame: Any, **context: Any) -> Any:
     from formulaic.errors import DataMismatchWarning, FormulaicError
 
     # A transform's NaN is reported later, with its rows.
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
+    with _filters_lock, warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("error", DataMismatchWarning)
         try:
             return spec.get_model_matrix(frame, context=context)

@@ -94,6 +94,11 @@ class Estimates:
         return self.brief.values if self.layout.is_plain else self.details()[0].point.x
 
     @property
+    def is_independent(self) -> np.ndarray:
+        """For each natural value, False if its constraint and the other values determine it."""
+        return np.isin(np.arange(len(self.fixed)), self.layout.homes)
+
+    @property
     def has_information(self) -> bool:
         """False for a fit with so many parameters that it never formed a Hessian."""
         return self.details()[0].covariance.size > 0

@@ -10,7 +10,7 @@ from mlejax.errors import InputError
 from mlejax.infer.covariance import inverse, meat
 from mlejax.infer.estimates import Estimates
 from mlejax.infer.quantities import Delta
-from mlejax.infer.sample import Sample
+from mlejax.infer.sample import Digest
 from mlejax.infer.source import Origin
 from mlejax.solve.problem import Problems
 from mlejax.solve.quadratic import diagonal
@@ -64,7 +64,7 @@ def _concluded(
     return ChiSquaredTest(name, statistic, df, pvalue, note)
 
 
-def difference_in_rows(fits: tuple[Estimates, Estimates], samples: tuple[Sample, Sample]) -> str:
+def difference_in_rows(fits: tuple[Estimates, Estimates], samples: tuple[Digest, Digest]) -> str:
     """How two fits' observations differ; empty if nothing shows that they do."""
     first, second = (estimates.nobs for estimates in fits)
     if len(first) == 1 and not np.isnan(first + second)[0] and first != second:
@@ -72,7 +72,7 @@ def difference_in_rows(fits: tuple[Estimates, Estimates], samples: tuple[Sample,
     return samples[0].difference(samples[1])
 
 
-def require_comparable(fits: tuple[Estimates, Estimates], samples: tuple[Sample, Sample]) -> None:
+def require_comparable(fits: tuple[Estimates, Estimates], samples: tuple[Digest, Digest]) -> None:
     """Refuse fits whose log-likelihoods cannot be subtracted from each other."""
     if any(sample.weight_kind == "sampling" for sample in samples):
         raise InputError(
@@ -125,7 +125,7 @@ def _fixed_on_bounds(restricted: Estimates, full: Estimates) -> np.ndarray:
     count, place = np.zeros(len(full.loglik), int), {n: i for i, n in enumerate(full.layout.names)}
     for i in np.flatnonzero(restricted.fixed):
         j = place.get(restricted.layout.names[i])
-        if j is not None and j in full.layout.homes and not full.fixed[j]:
+        if j is not None and full.is_independent[j] and not full.fixed[j]:
             count += np.isin(restricted.brief.values[:, i], full.layout.limits[:, j])
     return count
 

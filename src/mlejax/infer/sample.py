@@ -1,10 +1,46 @@
 """Which observations a fit used, so that two fits can be checked for being comparable."""
 
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+
+class Digest(NamedTuple):
+    """Checksums of a sample. They are all that a saved fit keeps of its data."""
+
+    weight_kind: str | None
+    data: Sequence[int] = ()  # of the arrays with fewest axes, which include the outcome
+    kept: int | None = None
+    weights: int | None = None
+    reml_design: int | None = None
+
+    @property
+    def digest(self) -> "Digest":
+        """So that it can stand in for its `Sample`."""
+        return self
+
+    def difference(self, other: "Digest") -> str:
+        """How the observations differ from those of `other`; empty if nothing shows it."""
+        if (self.reml_design is None) != (other.reml_design is None):
+            return "one is a REML fit, of the residuals, and the other is not (leave out `reml`)"
+        if self.reml_design != other.reml_design:
+            return (
+                "they are REML fits with different designs, so of different residuals (test "
+                "coefficients with `wald_test`, or leave out `reml`)"
+            )
+        if None not in (self.kept, other.kept) and self.kept != other.kept:
+            return "different rows were dropped"
+        if self.data and other.data and set(self.data).isdisjoint(other.data):
+            return "their rows hold different data"
+        # A dataset of a large loaded batch is known to have weights, but not which.
+        is_unknown = any(own.weight_kind and own.weights is None for own in (self, other))
+        is_excused = is_unknown and self.weight_kind == other.weight_kind
+        is_same = self.weights == other.weights or is_excused
+        return "" if is_same else "their rows have different weights"
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,22 +49,15 @@ class Sample:
     kept: np.ndarray | None  # the rows left after dropping, if any were dropped
     weights: np.ndarray | None
     weight_kind: str | None
+    reml_design: int | None = None  # REML's observations are the residuals from one design
 
     @cached_property
-    def checksums(self) -> frozenset[int]:
-        """Of the arrays with fewest axes, which include the outcome; designs may differ."""
+    def digest(self) -> Digest:
         fewest = min((array.ndim for array in self.arrays), default=0)
-        return frozenset(checksum(array) for array in self.arrays if array.ndim == fewest)
-
-    def difference(self, other: "Sample") -> str:
-        """How the observations differ from those of `other`; empty if nothing shows it."""
-        both_dropped = self.kept is not None and other.kept is not None
-        if both_dropped and not np.array_equal(np.asarray(self.kept), np.asarray(other.kept)):
-            return "different rows were dropped"
-        if self.checksums and other.checksums and not self.checksums & other.checksums:
-            return "their rows hold different data"
-        weights = [None if s.weights is None else checksum(s.weights) for s in (self, other)]
-        return "their rows have different weights" if weights[0] != weights[1] else ""
+        data = sorted({checksum(array) for array in self.arrays if array.ndim == fewest})
+        kept = None if self.kept is None else zlib.crc32(np.asarray(self.kept, "<i8").tobytes())
+        weights = None if self.weights is None else checksum(self.weights)
+        return Digest(self.weight_kind, data, kept, weights, self.reml_design)
 
 
 def checksum(array: Any) -> int:

@@ -104,6 +104,6 @@ def usable(source: Kept | None, use: str) -> Kept:
 
 def without_source(use: str) -> InputError:
     return InputError(
-        f"{use} needs the model and its data, which a fit loaded from disk does not hold. "
+        f"{use} needs the model and its data, which a loaded or unpickled fit does not hold. "
         "Fit again with `start=` set to the loaded fit, which takes few steps."
     )

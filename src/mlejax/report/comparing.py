@@ -33,12 +33,16 @@ def lr_test(restricted: Results, full: Results, *, boundary: bool | None = None)
     chi-squared laws with df and df - 1. Where the restricted model is written separately, as
     a Poisson model is beside a negative binomial one, say so with ``boundary=True``.
     """
-    if not isinstance(restricted, Results) or type(restricted) is not type(full):
+    if (
+        not isinstance(restricted, Results)
+        or not isinstance(full, Results)
+        or restricted._is_single != full._is_single
+    ):
         raise InputError("`lr_test` takes two results of `fit`, or two of `fit_many`.")
     if not np.array_equal(getattr(restricted, "keys", ()), getattr(full, "keys", ())):
         raise InputError("The two batches have different datasets: compare their `keys`.")
     fits = restricted._estimates, full._estimates
-    require_comparable(fits, (restricted._sample, full._sample))
+    require_comparable(fits, (restricted._sample.digest, full._sample.digest))
     _require_same_reml(restricted, full)
     return likelihood_ratio(*fits, boundary, full._is_single)
 
@@ -60,7 +64,9 @@ def vuong_test(first: Fit, second: Fit, *, correction: str | None = None) -> Vuo
     """
     if not isinstance(first, Fit) or not isinstance(second, Fit):
         raise InputError("`vuong_test` takes two results of `fit`.")
-    require_comparable((first._estimates, second._estimates), (first._sample, second._sample))
+    require_comparable(
+        (first._estimates, second._estimates), (first._sample.digest, second._sample.digest)
+    )
     _require_same_reml(first, second)
     charges = {None: 0.0, "aic": 1.0, "bic": np.log(first.nobs) / 2}
     if correction not in charges:
@@ -168,7 +174,7 @@ def compare(*fits: Fit, names: Any = None, **named: Fit) -> Comparison:
 def _why_no_weights(fits: tuple[Fit, ...]) -> str:
     first = fits[0]
     for fit in fits:
-        samples = first._sample, fit._sample
+        samples = first._sample.digest, fit._sample.digest
         faults = {
             "a fit has sampling weights": fit._sample.weight_kind == "sampling",
             "a fit is penalised": fit._estimates.penalty is not None,

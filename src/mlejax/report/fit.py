@@ -13,6 +13,7 @@ from mlejax.report.bootstrap import Bootstrap, Influence, bootstrap_of, influenc
 from mlejax.report.derived import Derived, margins_of
 from mlejax.report.frames import frame
 from mlejax.report.labels import Names
+from mlejax.report.plots import FitPlots
 from mlejax.report.profiling import Profile, profile_of
 from mlejax.report.results import Results
 from mlejax.report.summary import Summary, figures, header, number, shown_rows
@@ -20,7 +21,7 @@ from mlejax.solve.problem import Step
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Results):
+class Fit(Results, FitPlots):
     """Estimates, their errors, and whether to believe them.
 
     `problems` says what stands in the way of `converged`, `history` is the iteration log,

@@ -11,16 +11,17 @@ import numpy as np
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS
 from mlejax.errors import listing
-from mlejax.infer.sample import Sample
+from mlejax.infer.sample import Digest, Sample
 from mlejax.infer.source import Source, Sources, usable
 from mlejax.report.fit import Fit
 from mlejax.report.frames import frame
+from mlejax.report.plots import BatchPlots
 from mlejax.report.results import Results
 from mlejax.report.summary import Summary, number, shown_rows
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fits(Results):
+class Fits(Results, BatchPlots):
     """The members of `Fit`, each with a leading axis of datasets in the order of `keys`.
 
     ``fits[i]`` is the `Fit` at position `i`, with the messages that explain its `status`.
@@ -28,7 +29,7 @@ class Fits(Results):
 
     keys: np.ndarray
     _problems_of: Callable[[int], tuple[Problem, ...]]
-    _sample_of: Callable[[int], Sample]
+    _sample_of: Callable[[int], Sample | Digest]
     _source: Sources | None = None  # None for results that were loaded from disk
     _is_single = False
 

@@ -12,12 +12,13 @@ from mlejax.errors import FitWarning, InputError
 from mlejax.infer.covariance import checked_kind, covariance
 from mlejax.infer.estimates import Estimates, normal_quantile
 from mlejax.infer.hypotheses import ChiSquaredTest, score, wald
-from mlejax.infer.sample import Sample
+from mlejax.infer.sample import Digest, Sample
 from mlejax.infer.sandwiches import Cluster
 from mlejax.infer.source import Origin
 from mlejax.report.derived import Derived, derived
 from mlejax.report.labels import Names, elements, picked
 from mlejax.report.profiling import parameter_limits
+from mlejax.report.saving import Savable
 from mlejax.report.summary import Shown, wald_columns
 
 
@@ -33,12 +34,12 @@ class Path:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Results(Shown):
+class Results(Shown, Savable):
     title: str
     path: Path
     cov_type: str
     _estimates: Estimates
-    _sample: Sample
+    _sample: Sample | Digest
     _is_single: ClassVar[bool]
 
     def _own(self, batch: Any) -> Any:

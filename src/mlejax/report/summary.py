@@ -1,5 +1,6 @@
 """A summary that prints as text in a terminal and as HTML in a notebook."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,7 +67,7 @@ class Summary:
     def _repr_html_(self) -> str:
         # No colours but a border, so that light and dark themes both read well.
         box = "border-left:4px solid #d9822b;padding:2px 10px;margin:6px 0;max-width:52em"
-        notices = "".join(f'<div style="{box}">{_html(notice)}</div>' for notice in self.notices)
+        notices = "".join(f'<div style="{box}">{_prose(notice)}</div>' for notice in self.notices)
         facts = "".join(
             "<tr>"
             + "".join(
@@ -99,6 +100,10 @@ class Shown:
 def _html(text: str) -> str:
     # Notebooks read a pair of dollar signs as mathematics unless they are in separate elements.
     return escape(text).replace("$", "<span>$</span>")
+
+
+def _prose(text: str) -> str:
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", _html(text))
 
 
 def _html_row(cells: Sequence[str], tag: str) -> str:

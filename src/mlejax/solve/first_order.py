@@ -74,7 +74,7 @@ def lbfgs(problems: Problems, x: np.ndarray, settings: Settings) -> Approach:
         downhill, state = update(-point.gradient, state, point.x)
         direction = -np.asarray(downhill)
         slope = (direction * point.gradient).sum(1)
-        settings.report(point.value, np.full(len(x), np.nan), "lbfgs")
+        settings.report(space.x(point.x), point.value, np.full(len(x), np.nan), "lbfgs")
         alive = alive[((slope > 0.1 * settings.tol) & (point.value < RUNAWAY))[alive]]
         if not alive.size:
             break
@@ -129,7 +129,7 @@ def descend(
     y, record, idle = point.x, point.value.copy(), np.zeros(len(x), int)
     iterations, is_alive = np.zeros(len(x), int), np.isfinite(point.value)
     patience, least_gain = (1, 1e-7) if minibatches is None else (5, 1e-2)
-    settings.report(point.value, np.full(len(x), np.nan), "optax")
+    settings.report(space.x(point.x), point.value, np.full(len(x), np.nan), "optax")
     for step in range(1, settings.max_iter + 1):
         if minibatches is not None:
             point = space.at(y, next(minibatches))
@@ -142,7 +142,7 @@ def descend(
             put(best, is_higher, take(point, is_higher))
             is_alive &= np.isfinite(point.value) & (point.value < RUNAWAY)
         if is_check:
-            settings.report(point.value, np.full(len(x), np.nan), "optax", step)
+            settings.report(space.x(point.x), point.value, np.full(len(x), np.nan), "optax", step)
             idle = np.where(best.value > record + least_gain, 0, idle + 1)
             record = best.value.copy()
             is_alive &= (idle < patience) | (step == settings.max_iter)

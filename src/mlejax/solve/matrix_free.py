@@ -45,7 +45,7 @@ def newton_cg(
             unit = unit / np.sqrt(_row_sizes(_product(space, point.x, unit), probes))
         product = _product(space, point.x, unit)
         step, decrement, is_solved = _newton_step(product, point.gradient[0], unit)
-        settings.report(point.value, np.array([decrement]), "newton-cg")
+        settings.report(space.x(point.x), point.value, np.array([decrement]), "newton-cg")
         is_stationary = is_solved and 0 <= decrement < max(
             settings.tol, 1e-15 * abs(point.value[0])
         )

@@ -85,6 +85,7 @@ class Step(NamedTuple):
     loglik: float
     decrement: float  # squared distance to the maximum, in standard errors; NaN if not known
     method: str
+    values: tuple[float, ...] = ()  # in the order of the fit's `names`; none if there are very many
 
 
 @dataclass(frozen=True)
@@ -92,14 +93,19 @@ class Settings:
     tol: float = 1e-10
     max_iter: int = 500
     polish: bool = True  # go on past `tol` while each step doubles the correct digits
-    observe: Callable[[float, float, str, int | None], None] | None = None
+    observe: Callable[[np.ndarray, float, float, str, int | None], None] | None = None
 
     def report(
-        self, value: np.ndarray, decrement: np.ndarray, method: str, step: int | None = None
+        self,
+        x: np.ndarray,
+        value: np.ndarray,
+        decrement: np.ndarray,
+        method: str,
+        step: int | None = None,
     ) -> None:
         """Log the first problem's progress, at `step` of this method or else at its next."""
         if self.observe:
-            self.observe(float(value[0]), float(decrement[0]), method, step)
+            self.observe(x[0], float(value[0]), float(decrement[0]), method, step)
 
 
 class Ending(IntEnum):

@@ -46,7 +46,7 @@ def steer(
         if point.value[0] == -np.inf:
             return failure
         exact = stationary(whole, point, 1.0)
-        settings.report(point.value, exact.model.decrement, "newton", steps)
+        settings.report(point.x, point.value, exact.model.decrement, "newton", steps)
         if not (_is_plain(exact, whole) and _is_like_sample(point.information[0], root)):
             return Steered(point, steps, None)
         step = exact.model.step(exact.model.newton)
@@ -105,7 +105,7 @@ def _gradient_steps(
             inverse = turn @ inverse @ turn.T + np.outer(step, step) / curvature
         step, before, best = inverse @ slope, slope, x
         x = x + root @ step
-        settings.report(np.array([np.nan]), np.array([slope @ step]), "gradient")
+        settings.report(point.x, np.array([np.nan]), np.array([slope @ step]), "gradient")
         if contraction * np.linalg.norm(step) < _NEAR_ENOUGH:
             return x, passes + 1
     return best, passes

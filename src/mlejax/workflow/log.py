@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from mlejax.declare.layout import Layout
 from mlejax.solve.problem import Step
 
 _QUIET_SECONDS = 2.0
+_MOST_VALUES = 1000  # that are kept for every step
 
 
 class Progress:
@@ -45,16 +47,20 @@ class Progress:
 class Log:
     """Collects the solvers' steps, and prints them as they come if `verbose`."""
 
-    def __init__(self, verbose: bool, progress: Progress) -> None:
-        self.verbose, self.progress = verbose, progress
+    def __init__(self, verbose: bool, progress: Progress, layout: Layout) -> None:
+        self.verbose, self.progress, self.layout = verbose, progress, layout
         self.steps: list[Step] = []
         self._last: Step | None = None
 
-    def __call__(self, value: float, decrement: float, method: str, step: int | None) -> None:
+    def __call__(
+        self, x: np.ndarray, value: float, decrement: float, method: str, step: int | None
+    ) -> None:
         if step is None:
             is_handover = self._last is not None and self._last.method != method
             step = self._last.iteration + (not is_handover) if self._last else 0
-        self._last = Step(step, value, decrement, method)
+        is_kept = self.layout.limits.shape[1] <= _MOST_VALUES
+        values = tuple(self.layout.natural(x).tolist()) if is_kept else ()
+        self._last = Step(step, value, decrement, method, values)
         has_value = not np.isnan(value)  # a pass for the gradient alone has none
         if has_value:
             self.steps.append(self._last)

@@ -37,7 +37,6 @@ from mlejax.workflow.options import Options
 from mlejax.workflow.points import check_points, computed, fit_with_enough_points
 from mlejax.workflow.prepare import Resumed, call_on_data, declared_start
 from mlejax.workflow.reml import (
-    RestrictedSample,
     design_of,
     integrated_positions,
 )
@@ -245,7 +244,7 @@ def _sample(derived: Derived, dataset: Dataset) -> Sample:
         return sample
     likelihood = marginal.observations.likelihood
     design = design_of(likelihood, dataset, derived.layout, marginal.coefficients)
-    return RestrictedSample(sample.arrays, sample.kept, sample.weights, sample.weight_kind, design)
+    return replace(sample, reml_design=design)
 
 
 def _path(marginal: Marginal, points: int) -> Path:

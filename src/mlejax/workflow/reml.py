@@ -1,7 +1,7 @@
 """What REML adds to a fit: the coefficients, their errors, and which fits can be compared."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+import json
+import zlib
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from mlejax.data import Dataset
 from mlejax.declare.layout import Layout
 from mlejax.declare.transforms import Interval
 from mlejax.errors import InputError, listing, suggestion
-from mlejax.infer.sample import Sample, checksum
+from mlejax.infer.sample import checksum
 from mlejax.trace.likelihood import Likelihood
 
 _PRODUCTS = ("mul", "dot_general", "gather")
@@ -49,7 +49,7 @@ def integrated_positions(reml: Any, layout: Layout, fixed: np.ndarray) -> np.nda
 
 def design_of(
     likelihood: Likelihood, dataset: Dataset, layout: Layout, positions: np.ndarray
-) -> Hashable:
+) -> int:
     """Equal for two fits if the same data multiplies equally many integrated coefficients."""
     program = likelihood.terms.program
     theta, *arrays = program.inputs
@@ -74,25 +74,9 @@ def design_of(
     columns = (column for array in found for column in array.reshape(len(array), -1).T)
     leaves = [leaf.elements for leaf in layout.leaves.values()]
     left_out = [
-        tuple(np.setdiff1d(np.arange(at.start, at.stop), positions) - at.start)
+        tuple((np.setdiff1d(np.arange(at.start, at.stop), positions) - at.start).tolist())
         for at in leaves
         if ((at.start <= positions) & (positions < at.stop)).any()
     ]
-    return len(positions), frozenset(map(checksum, columns)), frozenset(filter(None, left_out))
-
-
-@dataclass(frozen=True, eq=False)
-class RestrictedSample(Sample):
-    """REML is the likelihood of the residuals from one design, which are its observations."""
-
-    design: Hashable
-
-    def difference(self, other: Sample) -> str:
-        if not isinstance(other, RestrictedSample):
-            return "one is a REML fit, of the residuals, and the other is not (leave out `reml`)"
-        if self.design != other.design:
-            return (
-                "they are REML fits with different designs, so of different residuals (test "
-                "coefficients with `wald_test`, or leave out `reml`)"
-            )
-        return super().difference(other)
+    design = len(positions), sorted({*map(checksum, columns)}), sorted({*filter(None, left_out)})
+    return zlib.crc32(json.dumps(design).encode())  # saved fits hold this number

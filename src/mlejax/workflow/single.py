@@ -164,7 +164,7 @@ def _solved(task: _Task) -> Fit:
     dataset = replace(task.dataset, weights=None, kept=None) if task.stream else task.dataset
     problems = Problems(objective, layout.box[0], layout.box[1], np.zeros(1, int), start.held[None])
     with Progress(options.progress, task.spec.title, " steps") as progress:
-        log = Log(options.verbose, progress)
+        log = Log(options.verbose, progress, layout)
         context = context_for(layout, task.likelihood, options, log)
         x = _concave_start(task, problems) if options.penalty == "jeffreys" else start.x
         outcome = maximise(problems, x, options, context, _is_dense(x, options))
