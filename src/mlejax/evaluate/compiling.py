@@ -22,7 +22,7 @@ class Style(NamedTuple):
     """The edits that a kernel gets after it has been differentiated."""
 
     cure: bool = False
-    fast_on: str | None = None  # a platform, if the work repays compiling faster functions
+    fast_on: str | None = None  # a platform, if the work repays compiling all the faster functions
 
 
 def remembered(key: Hashable, make: Callable[[], T]) -> T:

@@ -46,7 +46,7 @@ class Kernels:
         lanes: Any = None,
     ) -> None:
         self.summand, self.key, self.width, self.cost = summand, key, width, cost
-        self.fast_on = platform if cost > HEAVY else None
+        self.fast_on = platform if cost > HEAVY else "any"
         self._made: dict[Hashable, Callable[..., Any]] = {}
         self.lanes, self._has_hessian = lanes, False
 

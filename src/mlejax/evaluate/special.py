@@ -47,6 +47,8 @@ _OLD_JAX = jax.__version_info__ < (0, 12)
 
 def replacements(platform: str) -> dict[str, Callable[..., Array]]:
     """The float64 primitives worth replacing on this platform and JAX version, by name."""
+    if platform == "any":  # the one that pays even in a small fit, being also quicker to compile
+        return {"trigamma": trigamma}
     gamma_family: dict[str, Callable[..., Array]]
     gamma_family = {"lgamma": lgamma, "digamma": digamma, "trigamma": trigamma}
     if platform != "cpu":
