@@ -9,10 +9,11 @@ from mlejax.errors import FitWarning, InputError
 from mlejax.report.fit import Fit
 from mlejax.report.fits import Fits
 from mlejax.workflow import estimator, many, mixed, single
+from mlejax.workflow.pickling import PicklableModel
 from mlejax.workflow.specification import specify
 
 
-class Model:
+class Model(PicklableModel):
     """A log-likelihood with declared parameters. It can still be called like its function."""
 
     def __init__(self, function: Callable[..., Any], declared: dict[str, Any]) -> None:
