@@ -19,12 +19,13 @@ from mlejax.declare.declarations import (
 from mlejax.decorator import Model, model
 from mlejax.diagnose.messages import Problem
 from mlejax.errors import FitWarning, InputError
-from mlejax.infer.sandwiches import cluster, hac, robust
+from mlejax.infer.sandwiches import cluster, hac, robust, survey
 from mlejax.report.comparing import compare, lr_test, vuong_test
 from mlejax.report.estimate_plots import plot_coefficients
 from mlejax.report.fit import Fit
 from mlejax.report.fits import Fits
 from mlejax.report.loading import load
+from mlejax.report.mixed import MixedFit, RandomEffect
 
 jax.config.update("jax_enable_x64", True)
 
@@ -33,8 +34,10 @@ __all__ = [
     "FitWarning",
     "Fits",
     "InputError",
+    "MixedFit",
     "Model",
     "Problem",
+    "RandomEffect",
     "bounded",
     "cache_compilations",
     "cluster",
@@ -56,5 +59,6 @@ __all__ = [
     "simplex",
     "stats",
     "stream",
+    "survey",
     "vuong_test",
 ]

@@ -46,7 +46,12 @@ class Model(PicklableModel):
         starts, seed
             "auto" looks for a higher maximum where that is cheap; or give a number of starts.
         cov
-            "observed", "opg", "robust", or None for no standard errors.
+            "observed" (the default), "opg", "robust" (the default with sampling weights),
+            `robust(factor)`, `cluster(*groups)`, `hac(lags)`,
+            `survey(strata=, population=, psu=)`, or None for no standard errors.
+        penalty
+            A log prior to add: a function that takes parameters by name, or "jeffreys".
+            `loglik` leaves it out; errors and profiles include it.
         freq_weights, sampling_weights
             Counts of repeated rows, or inverse probabilities of being sampled.
         missing

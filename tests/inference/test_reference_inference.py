@@ -84,6 +84,13 @@ def test_survey_errors(case):
     assert_allclose(fit.se["beta"], expected["std_errors_hc0"]["beta"], rtol=1e-6)
     design = fit.refit(cov=mle.robust("survey"))
     assert_allclose(design.se["beta"], expected["std_errors_design"]["weights_only"], rtol=1e-6)
+    designs = {
+        "weights_only": mle.survey(),
+        "stratified": mle.survey(strata="stratum"),
+        "stratified_with_fpc": mle.survey(strata="stratum", population="stratum_size"),
+    }
+    for name, errors in expected["std_errors_design"].items():
+        assert_allclose(fit.refit(cov=designs[name]).se["beta"], errors, rtol=1e-6)
     with pytest.raises(mle.InputError, match="sampling weights"):
         fit.confint(method="profile")
 

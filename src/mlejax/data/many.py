@@ -1,6 +1,8 @@
 """Binding many datasets: stacked arrays, lists of arrays, or a long table with groups."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import jax
@@ -54,6 +56,29 @@ def bind_many(data: Any, by: Any, request: Request) -> Datasets:
         whole=dataset.whole,
         with_nulls=with_nulls,
     )
+
+
+def column_reader(data: Any, by: Any, request: Request) -> Callable[[int, str], Column]:
+    """From a dataset's position and a name to its rows of that column, before any are dropped."""
+
+    @cache
+    def groups() -> Groups:
+        return group_rows(Reader(data), by, request.missing == "drop")
+
+    def read(i: int, name: str) -> Column:
+        reader = Reader(data, stacked=by is None)
+        is_shared = isinstance(data, Shared) or isinstance(reader.named(name), Shared)
+        column = reader.column(name, name, is_shared)
+        if is_shared:
+            return column
+        if by is not None:
+            order, rows = groups().order, slice(*groups().offsets[i : i + 2])
+            return column.take(rows if order is None else order[rows])
+        if column.offsets is None:
+            return column.take(i)
+        return replace(column.take(slice(*column.offsets[i : i + 2])), offsets=None)
+
+    return read
 
 
 def _weights_are_shared(data: Any, request: Request) -> bool:

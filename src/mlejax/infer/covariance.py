@@ -8,8 +8,8 @@ import numpy as np
 from mlejax.diagnose.verdict import Verdict
 from mlejax.errors import InputError, suggestion
 from mlejax.evaluate.threads import serial_blas
-from mlejax.infer.meats import Passes, bartlett, clustered, crossings
-from mlejax.infer.sandwiches import NO_FACTOR, Cluster, Hac, Robust
+from mlejax.infer.meats import Passes, bartlett, cluster_totals, clustered, crossings, stratified
+from mlejax.infer.sandwiches import NO_FACTOR, Cluster, Hac, Robust, Survey
 from mlejax.solve.problem import Problems, take
 from mlejax.solve.quadratic import diagonal, transposed
 
@@ -38,8 +38,8 @@ def checked_kind(cov: Any, weight_kind: str | None) -> Any:
     if not is_named and not isinstance(cov, Robust | Cluster | Hac | None):
         raise InputError(
             f"`cov` must be one of {', '.join(map(repr, _NAMED))}, mle.robust(factor), "
-            f"mle.cluster(*groups), mle.hac(lags) or None, not {cov!r}."
-            + (suggestion(cov, _NAMED) if isinstance(cov, str) else "")
+            f"mle.cluster(*groups), mle.hac(lags), mle.survey(...) or None, "
+            f"not {cov!r}." + (suggestion(cov, _NAMED) if isinstance(cov, str) else "")
         )
     if weight_kind == "sampling" and cov in ("observed", "opg"):
         raise InputError(
@@ -50,6 +50,8 @@ def checked_kind(cov: Any, weight_kind: str | None) -> Any:
         raise InputError(
             "`hac` needs rows in time order, which frequency weights do not have. Repeat the rows."
         )
+    if weight_kind == "frequency" and isinstance(cov, Survey):
+        raise InputError("`survey` needs one row for each observation, with `sampling_weights`.")
     if cov == "auto":
         return "robust" if weight_kind == "sampling" else "observed"
     return cov
@@ -72,10 +74,19 @@ def covariance(kind: Any, parts: tuple[Problems, ...], verdict: Verdict, rows: R
     return Covariance(matrix, described(kind, clusters if len(matrix) == 1 else None))
 
 
+def is_sandwich(description: str) -> bool:
+    """Whether the covariance so `described` allows for a model that is wrong."""
+    return description not in map(described, (None, "observed", "opg"))
+
+
 def described(kind: Any, clusters: np.ndarray | None = None) -> str:
     if kind in (None, "observed", "opg"):
         known = {"observed": "observed information", "opg": "outer product of the scores"}
         return known.get(kind, "not computed")
+    if isinstance(kind, Survey):
+        correction = "" if kind.population is None else ", finite population"
+        counts = f"{len(kind.strata):,} units, {kind.strata.max() + 1:,} strata"
+        return f"survey design ({counts}{correction})"
     name, factor = "sandwich", getattr(kind, "factor", NO_FACTOR)
     if isinstance(kind, Hac):
         name = f"Newey-West (Bartlett, {kind.lags} lags)"
@@ -91,7 +102,10 @@ def meat(
     """The variance of the total score in the `free` coordinates, and the numbers of clusters."""
     size, clusters = x.shape[1], None
     with np.errstate(all="ignore"), serial_blas:
-        if isinstance(kind, Cluster):
+        if isinstance(kind, Survey):
+            totals = (cluster_totals(own(), size) for own in rows.scoring(problems, x, kind))
+            middle = np.array([stratified(own, kind.strata, kind.population) for own in totals])
+        elif isinstance(kind, Cluster):
             found = [_by_cluster(kind, own, size) for own in rows.scoring(problems, x, kind)]
             middle, clusters = np.array([own for own, _ in found]), found[0][1]
         elif isinstance(kind, Hac):

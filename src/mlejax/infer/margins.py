@@ -110,9 +110,8 @@ def variables_of(
     """What `arguments` are made of, and the arguments once the columns in `at` are set."""
     fitted = given.dataset
     uses = {name: _columns_read(given, name) for name in arguments if name in fitted.recipes}
-    reader, kept = (Reader(given.data), fitted.kept) if data is None else (Reader(data), None)
-    table = {name: reader.column(name, name) for names in uses.values() for name in names}
-    table = table if kept is None else {name: c.take(kept) for name, c in table.items()}
+    read = given.column if data is None else partial(Reader(data).column, name="the table")
+    table = {name: read(name) for names in uses.values() for name in names}
     for name, column in table.items():
         if column.missing_rows().any():
             raise InputError(f"Effects cannot be averaged: {name!r} has missing values.")

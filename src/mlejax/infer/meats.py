@@ -96,6 +96,16 @@ def cluster_totals(pieces: Pieces, size: int) -> np.ndarray:
     return totals
 
 
+def stratified(totals: np.ndarray, strata: np.ndarray, population: np.ndarray | None) -> np.ndarray:
+    """The variance of the sum of the units' `totals`, from their spread within each stratum."""
+    sums = np.zeros((strata.max() + 1, totals.shape[1]))
+    np.add.at(sums, strata, totals)
+    sampled = np.bincount(strata)[strata]
+    centred = totals - sums[strata] / sampled[:, None]
+    unsampled = 1.0 if population is None else 1 - sampled / population
+    return centred.T * (unsampled * sampled / np.maximum(sampled - 1, 1)) @ centred
+
+
 def _added(totals: np.ndarray, first: int, more: np.ndarray) -> np.ndarray:
     """`totals` with `more` added from row `first`, lengthened if need be."""
     if (lacking := first + len(more) - len(totals)) > 0:

@@ -53,11 +53,21 @@ class Sample:
 
     @cached_property
     def digest(self) -> Digest:
-        fewest = min((array.ndim for array in self.arrays), default=0)
-        data = sorted({checksum(array) for array in self.arrays if array.ndim == fewest})
         kept = None if self.kept is None else zlib.crc32(np.asarray(self.kept, "<i8").tobytes())
-        weights = None if self.weights is None else checksum(self.weights)
-        return Digest(self.weight_kind, data, kept, weights, self.reml_design)
+        whole = digest_of_parts([self.checksums()], self.weight_kind)
+        return whole._replace(kept=kept, reml_design=self.reml_design)
+
+    def checksums(self) -> list[int]:
+        """Of any weights (else 0), then of each array with fewest axes. Those of parts add up."""
+        fewest = min((array.ndim for array in self.arrays), default=0)
+        data = [checksum(array) for array in self.arrays if array.ndim == fewest]
+        return [0 if self.weights is None else checksum(self.weights), *data]
+
+
+def digest_of_parts(parts: Sequence[Sequence[int]], weight_kind: str | None) -> Digest:
+    """From the `checksums` of each part of a sample, however it was cut."""
+    weights, *data = (sum(own) % 2**64 for own in zip(*parts, strict=True))
+    return Digest(weight_kind, sorted(set(data)), weights=weights if weight_kind else None)
 
 
 def checksum(array: Any) -> int:

@@ -33,6 +33,17 @@ class Cluster:
     names: tuple[str, ...] = ()  # of the groups, for the summary
 
 
+@dataclass(frozen=True, eq=False)
+class Survey(Cluster):
+    """Made by `survey`. Its one group is the sampling unit, and `names` is empty for rows.
+
+    Once it has met the data, `strata` and `population` have one entry for each unit.
+    """
+
+    strata: Any = None
+    population: Any = None
+
+
 @dataclass(frozen=True)
 class Hac:
     """Made by `hac`."""
@@ -62,6 +73,16 @@ def cluster(*groups: Any, factor: str = "stata") -> Cluster:
         raise InputError('`cluster` needs a column name or an array, such as mle.cluster("firm").')
     names = (g if isinstance(g, str) else getattr(g, "name", None) for g in groups)
     return Cluster(groups, _formula(factor, _CLUSTER), tuple(str(n or "group") for n in names))
+
+
+def survey(*, strata: Any = None, population: Any = None, psu: Any = None) -> Survey:
+    """The design-based covariance of a stratified sample, for ``cov=`` beside `sampling_weights`.
+
+    Each argument is a column name or an array. `psu` labels the primary sampling units within
+    each stratum; by default they are the rows. `population` is the number of such units in the
+    row's stratum of the population, and brings in the finite-population correction.
+    """
+    return Survey((psu,), NO_FACTOR, () if psu is None else cluster(psu).names, strata, population)
 
 
 def hac(lags: int, factor: str = "none") -> Hac:

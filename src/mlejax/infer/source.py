@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from mlejax.data import Dataset, Ragged, Request
+from mlejax.data.column import Column
+from mlejax.data.gather import Reader
 from mlejax.diagnose.verdict import Context
 from mlejax.errors import InputError
 from mlejax.infer.covariance import Rows
@@ -26,6 +28,12 @@ class Given:
     data: Any
     request: Request
     dataset: Dataset  # what `request` made of `data`
+    read: Callable[[str], Column] | None = None  # for one of many datasets, which has no `data`
+
+    def column(self, name: str) -> Column:
+        """The fitted rows of a column of the table."""
+        whole = self.read(name) if self.read else Reader(self.data).column(name, name)
+        return whole if self.dataset.kept is None else whole.take(self.dataset.kept)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -24,6 +24,7 @@ from mlejax.report.labels import Names, picked
 from mlejax.report.summary import Shown, Summary, header, number, shown_rows
 
 _ESTIMATED = ("ok", "boundary", "nonsmooth")  # the statuses of draws that have an estimate
+_MOST_INFLUENTIAL = 5  # rows that a summary lists
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,8 +131,8 @@ class Bootstrap(Shown):
         )
 
 
-@dataclass(frozen=True, eq=False)
-class Influence:
+@dataclass(frozen=True, eq=False, repr=False)
+class Influence(Shown):
     """To first order, the estimate with each row or cluster less the estimate without it.
 
     `values` is (rows or clusters, labels), and `standardized` is that in standard errors.
@@ -154,10 +155,23 @@ class Influence:
             {"(index)": self.index, **changes, "(distance)": self.distance}, backend, "(index)"
         )
 
+    def summary(self) -> Summary:
+        """The rows or clusters with the greatest `distance`, and the estimate each moves most."""
+        rows = []
+        for i in np.argsort(-self.distance)[:_MOST_INFLUENTIAL]:
+            j = np.nan_to_num(np.abs(self.standardized[i]), nan=-1).argmax()
+            distance, change = (
+                number(v, ".4g") for v in (self.distance[i], self.standardized[i, j])
+            )
+            rows.append([str(self.index[i]), distance, self.names[j], change])
+        title = f"The most influential of {len(self.index):,} rows or clusters"
+        return Summary([], title, [], ["Index", "Distance", "Moves most", "In std. errors"], rows)
+
 
 def _one_way(source: Source, given: Any, use: str) -> Cluster | None:
     """The clusters that were asked for: by default the fit's own, and none for False."""
-    if given is False or (given is None and not isinstance(source.cov, Cluster)):
+    has_clusters = isinstance(source.cov, Cluster) and source.cov.names  # a survey may have none
+    if given is False or (given is None and not has_clusters):
         return None
     found = source.cov
     if given is not None:
@@ -218,7 +232,7 @@ def bootstrap_of(
                 "resampled singly. Pass blocks of time as `cluster`, or a model as `simulate`."
             )
         groups = _one_way(source, cluster, "The bootstrap")
-        scheme = "rows" if groups is None else f"clusters of {groups.names[0]}"
+        scheme = f"clusters of {groups.names[0]}" if groups and groups.names else "rows"
         draws = source.reweighted(x, lambda rows: _weights(source, rows, groups, seed), count)
 
     @cache

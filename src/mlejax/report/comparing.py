@@ -1,11 +1,12 @@
 """Several fits against each other: tests between two, and a table of any number."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from mlejax.errors import InputError
+from mlejax.infer.covariance import is_sandwich
 from mlejax.infer.hypotheses import (
     NO_MAXIMUM,
     ChiSquaredTest,
@@ -23,6 +24,9 @@ from mlejax.report.summary import Shown, Summary, number
 _STATISTICS = {"nobs": "Observations", "nparams": "Parameters", "loglik": "Log-likelihood"}
 _STATISTICS |= {"aic": "AIC", "bic": "BIC", "weight": "Akaike weight"}
 _STYLES = (",.0f", ",.0f", ".3f", ".3f", ".3f", ".3f")
+_IGNORES_COV = (
+    "the likelihood ratio ignores robust or clustered errors; `wald_test` and `score_test` use them"
+)
 
 
 def lr_test(restricted: Results, full: Results, *, boundary: bool | None = None) -> ChiSquaredTest:
@@ -44,7 +48,10 @@ def lr_test(restricted: Results, full: Results, *, boundary: bool | None = None)
     fits = restricted._estimates, full._estimates
     require_comparable(fits, (restricted._sample.digest, full._sample.digest))
     _require_same_reml(restricted, full)
-    return likelihood_ratio(*fits, boundary, full._is_single)
+    test = likelihood_ratio(*fits, boundary, full._is_single)
+    if is_sandwich(restricted.cov_type) or is_sandwich(full.cov_type):
+        return replace(test, note="; ".join(filter(None, (test.note, _IGNORES_COV))))
+    return test
 
 
 def _require_same_reml(first: Results, second: Results) -> None:

@@ -1,11 +1,13 @@
 """Functions of the parameters, with their errors and intervals."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from mlejax.declare.layout import Layout
 from mlejax.errors import InputError, listing
 from mlejax.infer.estimates import Estimates, wald_limits
 from mlejax.infer.margins import average_effects, chosen, variables_of
@@ -106,7 +108,17 @@ def derived(
         return profile_limits(origin(), estimates, [targets], level)
 
     shape = own.shape if is_single else (len(x), *own.shape)
-    return Derived("Derived quantities (delta method)", delta, shape, profile)
+    labels = _parameter_labels(function, layout, shape) if is_single and not arguments else None
+    return Derived("Derived quantities (delta method)", delta, shape, profile, labels)
+
+
+def _parameter_labels(
+    function: Callable[..., Any], layout: Layout, shape: tuple[int, ...]
+) -> Sequence[str] | None:
+    """The labels of the one parameter that `function` takes, if the result has its shape."""
+    taken = [name for name in inspect.signature(function).parameters if name in layout.declared]
+    leaf = layout.leaves.get(taken[0]) if len(taken) == 1 else None
+    return layout.names[leaf.elements] if leaf and leaf.start.shape == shape else None
 
 
 def margins_of(

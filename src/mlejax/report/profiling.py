@@ -23,13 +23,14 @@ from mlejax.infer.profiles import (
 from mlejax.infer.source import Origin, Source
 from mlejax.report.frames import frame
 from mlejax.report.labels import elements
+from mlejax.report.summary import Shown, Summary, number
 
 _POINTS = {1: 41, 2: 21}  # on each axis of a default grid
 _REACH = {1: 3.0, 2: 3.2}  # of such a grid, as the root of twice the profile's fall
 
 
-@dataclass(frozen=True, eq=False)
-class Profile:
+@dataclass(frozen=True, eq=False, repr=False)
+class Profile(Shown):
     """The log-likelihood, with any penalty, on a grid of one or two parameters.
 
     `loglik` has one axis for each of `labels`, along which that parameter takes the values in
@@ -84,6 +85,20 @@ class Profile:
         columns = dict(zip(self.labels, mesh, strict=True))
         columns |= {"loglik": self.loglik, "deviance": self.deviance}
         return frame({name: column.ravel() for name, column in columns.items()}, backend)
+
+    def summary(self) -> Summary:
+        """Each parameter's estimate and the extent of its grid."""
+        rows = [
+            [label, *map(number, (estimate, grid[0], grid[-1])), f"{len(grid):,}"]
+            for label, estimate, grid in zip(self.labels, self.estimate, self.grids, strict=True)
+        ]
+        return Summary(
+            [] if self.better is None else ["A higher maximum was met: see `better`."],
+            "Profile log-likelihood" if self.reoptimized else "Slice of the log-likelihood",
+            [("Maximum", number(self.maximum, ".6f"))],
+            ["", "Estimate", "Grid from", "to", "Points"],
+            rows,
+        )
 
 
 def _require_profile(origin: Origin, estimates: Estimates) -> None:

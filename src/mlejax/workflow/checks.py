@@ -15,7 +15,7 @@ from mlejax.evaluate.whole import WholeObjective
 from mlejax.trace.indices import Index, index_range, indices
 from mlejax.trace.likelihood import Likelihood
 from mlejax.workflow.options import Options
-from mlejax.workflow.results import original_rows
+from mlejax.workflow.results import Locate, original_rows
 
 MOST_DENSE_PARAMETERS = 10_000
 _DENSE_COPIES = 14  # of the Hessian that solving and certifying hold at once
@@ -190,7 +190,7 @@ def index_message(likelihood: Likelihood, doubtful: list, rows: np.ndarray) -> s
     )
 
 
-def start_refusal(objective: Objective, x: np.ndarray, kept: np.ndarray | None) -> InputError:
+def start_refusal(objective: Objective, x: np.ndarray, locate: Locate) -> InputError:
     """Why no point was found at which the log-likelihood and its derivatives are finite."""
     bad = rows_where(lambda terms: ~np.isfinite(terms), objective.term_blocks(x))
     if np.isfinite(objective.evaluate(x[None], np.zeros(1, int), "gradient").value[0]):
@@ -203,7 +203,7 @@ def start_refusal(objective: Objective, x: np.ndarray, kept: np.ndarray | None) 
     if bad.size:
         where = (
             f" {bad.size:,} of {objective.rows:,} observations give -inf or NaN "
-            f"({row_listing(original_rows(bad, kept))}). They may lie outside the model's support."
+            f"({row_listing(locate(bad))}). They may lie outside the model's support."
         )
     return InputError(
         f"{NOWHERE_FINITE}{where} "

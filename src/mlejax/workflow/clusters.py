@@ -8,10 +8,15 @@ import numpy as np
 from mlejax.data import Dataset, Request, Shared, Stream, bind_many
 from mlejax.data.column import Column
 from mlejax.data.gather import Reader
+from mlejax.data.labels import require_numbers
 from mlejax.errors import InputError, row_listing
-from mlejax.infer.meats import dense_codes
-from mlejax.infer.sandwiches import Cluster
+from mlejax.infer.meats import crossed, dense_codes, wrong_length
+from mlejax.infer.sandwiches import Cluster, Survey
+from mlejax.workflow.checks import row_count
 from mlejax.workflow.options import Options
+from mlejax.workflow.results import original_rows
+
+_SURVEY_NEEDS_FIT = "`survey` needs one dataset in memory: use `fit` on a table or on arrays."
 
 
 def resolved(options: Options, data: Any, dataset: Dataset) -> Options:
@@ -23,6 +28,8 @@ def resolved(options: Options, data: Any, dataset: Dataset) -> Options:
 
 def coded(data: Any, dataset: Dataset, cov: Cluster) -> Cluster:
     """A stream's clusters stay column names, and are coded as its chunks go by."""
+    if isinstance(cov, Survey):
+        return _design(data, dataset, cov)
     if isinstance(data, Stream):
         if not all(isinstance(group, str) for group in cov.groups):
             raise InputError("With a stream, clusters must be names of its columns.")
@@ -32,6 +39,10 @@ def coded(data: Any, dataset: Dataset, cov: Cluster) -> Cluster:
 
 
 def _codes(reader: Reader, group: Any, kept: np.ndarray | None) -> np.ndarray:
+    return dense_codes(np.asarray(_fitted_rows(reader, group, kept).values))
+
+
+def _fitted_rows(reader: Reader, group: Any, kept: np.ndarray | None) -> Column:
     column = reader.column(group, "the clusters")
     if column.values.ndim != 1 or not len(column.values):
         raise InputError(
@@ -41,7 +52,50 @@ def _codes(reader: Reader, group: Any, kept: np.ndarray | None) -> np.ndarray:
     if kept is not None and len(column.values) > kept[-1]:
         column = column.take(kept)
     require_present(column, kept)
-    return dense_codes(np.asarray(column.values))
+    return column
+
+
+def _design(data: Any, dataset: Dataset, cov: Survey) -> Survey:
+    """With a code for each row's sampling unit, and each unit's stratum and population."""
+    if isinstance(data, Stream):
+        raise InputError(_SURVEY_NEEDS_FIT)
+    reader, rows = Reader(data), row_count(dataset)
+
+    def read(given: Any) -> Column:
+        column = _fitted_rows(reader, given, dataset.kept)
+        if len(column.values) != rows:
+            raise wrong_length(len(column.values), rows)
+        return column
+
+    strata, units = (
+        default if given is None else dense_codes(np.asarray(read(given).values))
+        for given, default in ((cov.strata, np.zeros(rows, int)), (cov.groups[0], np.arange(rows)))
+    )
+    units = crossed([strata, units])[-1]  # strata may use the same labels for their units
+    sampled = np.bincount(strata[firsts := np.unique(units, return_index=True)[1]])[strata]
+    is_lonely, population = sampled == 1, None
+    if cov.population is not None:
+        sizes = _population(read(cov.population), strata, sampled)
+        is_lonely, population = is_lonely & (sizes > 1), sizes[firsts]
+    if is_lonely.any():
+        where = row_listing(original_rows(np.flatnonzero(is_lonely), dataset.kept))
+        raise InputError(
+            f"A stratum with a single sampling unit shows no variance ({where}). Merge it with a "
+            "similar stratum."
+        )
+    return replace(cov, groups=(units,), strata=strata[firsts], population=population)
+
+
+def _population(column: Column, strata: np.ndarray, sampled: np.ndarray) -> np.ndarray:
+    require_numbers(column, "`population` counts sampling units.")
+    sizes = np.asarray(column.values, float)
+    firsts = np.unique(strata, return_index=True)[1]
+    if (sizes != sizes[firsts][strata]).any() or (sizes < sampled).any():
+        raise InputError(
+            "`population` must be the number of units in each stratum of the population: the "
+            "same in all of a stratum's rows, and at least the number that were sampled."
+        )
+    return sizes
 
 
 def require_present(column: Column, positions: np.ndarray | None = None) -> None:
@@ -57,6 +111,8 @@ def coded_for_many(data: Any, by: Any, request: Request, cov: Cluster) -> Cluste
 
     The labels are bound beside the function's data, so that they are sorted and dropped alike.
     """
+    if isinstance(cov, Survey):
+        raise InputError(_SURVEY_NEEDS_FIT)
     reader, extra = Reader(data, stacked=by is None), dict[str, Any]()
     for number, group in enumerate(cov.groups):
         is_shared = isinstance(data if isinstance(group, str) else group, Shared)

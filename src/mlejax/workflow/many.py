@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from mlejax.data import Dataset, Datasets, Ragged, Request, Stream, bind_many
+from mlejax.data.column import Column
+from mlejax.data.many import column_reader
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import Cause, Verdict
 from mlejax.errors import InputError
@@ -24,11 +26,11 @@ from mlejax.report.results import Path
 from mlejax.solve.problem import take
 from mlejax.workflow import checks, scoring
 from mlejax.workflow.buckets import as_index
-from mlejax.workflow.clusters import coded_for_many
+from mlejax.workflow.clusters import coded, coded_for_many
 from mlejax.workflow.options import Options, split_keywords
 from mlejax.workflow.penalties import penalty_values, unpenalised
 from mlejax.workflow.prepare import context_for
-from mlejax.workflow.results import described, observed_sample
+from mlejax.workflow.results import described, observed_sample, original_rows
 from mlejax.workflow.single import fit_dataset
 from mlejax.workflow.specification import Specification
 from mlejax.workflow.together import Solved, lane_objective, solve_together
@@ -46,9 +48,9 @@ def fit_many(
     request = request.on_rows_of(earlier)
     if isinstance(data, Stream) or options.batch_size is not None:
         raise InputError("Streams and `batch_size` are for `fit`. `fit_many` takes data in memory.")
-    datasets, coded = bind_many(data, by, request), partial(coded_for_many, data, by, request)
+    datasets, code = bind_many(data, by, request), partial(coded_for_many, data, by, request)
     if isinstance(options.cov, Cluster):
-        options = replace(options, cov=coded(options.cov))
+        options = replace(options, cov=code(options.cov))
     solved = solve_together(spec, datasets, options)
     likelihood, details = solved.buckets[0].likelihood, cache(solved.tally.verdict)
 
@@ -64,8 +66,8 @@ def fit_many(
         refit=refit,
         require_rows=partial(checks.require_rows, unpenalised(likelihood, options)),
         given=Given(None, request, _encoding(datasets)),
-        coded=coded,
-        one=partial(_source_of, spec, datasets, options, solved),
+        coded=code,
+        one=partial(_source_of, spec, datasets, options, solved, column_reader(data, by, request)),
     )
     kind = "independent rows" if likelihood.rows else "whole datasets"
     return Fits(
@@ -131,11 +133,18 @@ def _problems_of(
     kept = None if datasets.kept is None or datasets.omitted is not None else datasets.kept[i]
     objective = solved.parts[solved.homes[i]].objective
     verdict, rivals = take(details(), [i]), tally.rivals.get(i, [])
-    return described(verdict, solved.resumed.layout, objective, i, rivals, kept, None)
+    locate = partial(original_rows, kept=kept)
+    return described(verdict, solved.resumed.layout, objective, i, rivals, locate, None)
 
 
 def _source_of(
-    spec: Specification, datasets: Datasets, options: Options, solved: Solved, i: int, cov: Any
+    spec: Specification,
+    datasets: Datasets,
+    options: Options,
+    solved: Solved,
+    read: Callable[[int, str], Column],
+    i: int,
+    cov: Any,
 ) -> Source:
     """One dataset's own likelihood, set up afresh at its estimate."""
     if solved.tally.causes[i, 0] == Cause.BAD_DATA:
@@ -144,7 +153,11 @@ def _source_of(
         rows = slice(None) if datasets.omitted is None else ~datasets.omitted[i]
         cov = replace(cov, groups=tuple(dense_codes(group[i][rows]) for group in cov.groups))
     own = replace(options, start=solved.resumed.at(solved.tally.x[i]), starts=1, cov=cov)
-    return fit_dataset(spec, datasets.one(i), replace(own, verbose=False))._origin("This")
+    source = fit_dataset(spec, dataset := datasets.one(i), replace(own, verbose=False))._origin(
+        "This"
+    )
+    given = replace(source.given, read=partial(read, i))
+    return replace(source, given=given, coded=partial(coded, None, dataset))
 
 
 def _encoding(datasets: Datasets) -> Dataset:

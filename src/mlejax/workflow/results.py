@@ -1,5 +1,7 @@
 """The parts of a result that one dataset and many share."""
 
+from collections.abc import Callable
+
 import jax
 import numpy as np
 
@@ -12,6 +14,8 @@ from mlejax.evaluate.objective import Objective, rows_where
 from mlejax.infer.sample import Sample
 from mlejax.solve.problem import take
 
+Locate = Callable[[np.ndarray], np.ndarray]  # from positions among the terms to rows of the data
+
 
 def described(
     verdict: Verdict,
@@ -19,7 +23,7 @@ def described(
     objective: Objective,
     dataset: int,
     rivals: list[Rival],
-    kept: np.ndarray | None,
+    locate: Locate,
     weights: np.ndarray | None,
 ) -> tuple[Problem, ...]:
     """The problems in the `verdict` on one dataset."""
@@ -27,7 +31,7 @@ def described(
     def perfect_rows() -> np.ndarray:
         terms = (objective.term_blocks(x[0], dataset) for x in (verdict.point.x, verdict.retreat))
         rows = rows_where(perfectly_predicted, *terms)
-        return original_rows(rows if weights is None else rows[weights[rows] > 0], kept)
+        return locate(rows if weights is None else rows[weights[rows] > 0])
 
     with np.errstate(all="ignore"):
         found = tuple(problems_of(take(verdict, 0), layout, perfect_rows))

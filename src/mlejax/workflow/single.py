@@ -16,7 +16,7 @@ from mlejax.evaluate.objective import Objective
 from mlejax.evaluate.whole import WholeObjective
 from mlejax.infer.covariance import Rows, Scoring, covariance
 from mlejax.infer.estimates import Estimates, brief_of
-from mlejax.infer.sample import Sample
+from mlejax.infer.sample import Digest, Sample
 from mlejax.infer.source import Given, Source, watch
 from mlejax.report.fit import Fit
 from mlejax.report.results import Path
@@ -40,9 +40,9 @@ from mlejax.workflow.prepare import (
     traced,
 )
 from mlejax.workflow.processes import agreed_start, failing_together, over_processes
-from mlejax.workflow.results import counted_rows, described, observed_sample
+from mlejax.workflow.results import counted_rows, described, observed_sample, original_rows
 from mlejax.workflow.specification import Specification
-from mlejax.workflow.streams import stream_path
+from mlejax.workflow.streams import stream_path, stream_rows
 
 _ALWAYS_DENSE = 200  # with no more parameters, even cov=None is checked with the Hessian
 
@@ -57,6 +57,12 @@ class _Task:
     resumed: Resumed
     likelihood: Likelihood
     stream: StreamedData | None
+
+    def locate(self, rows: np.ndarray) -> np.ndarray:
+        """Positions among the terms, as positions in the data before any rows were dropped."""
+        if self.stream and self.options.missing == "drop":
+            return stream_rows(self.stream, rows)
+        return original_rows(rows, self.dataset.kept)
 
     def retrace(self, dataset: Dataset) -> Likelihood:
         return traced(self.spec, self.resumed.layout, dataset, self.options)
@@ -133,25 +139,26 @@ def _is_dense(x: np.ndarray, options: Options) -> bool:
     return options.cov is not None or is_small or options.solver in ("newton", "bhhh")
 
 
-def _evaluation(task: _Task) -> tuple[Objective, Path, float]:
-    """The objective, how it is evaluated, and the number of observations."""
+def _evaluation(task: _Task) -> tuple[Objective, Path, float, Sample | Digest]:
+    """The objective, how it is evaluated, the number of observations, and which they are."""
     likelihood, dataset, options = task.likelihood, task.dataset, task.options
     start = task.resumed.start
     traced_rows = max([1, *(shape[0] for shape in likelihood.terms.shapes)])
+    sample: Sample | Digest
     if task.stream:
-        objective, path, rows = stream_path(
+        objective, path, rows, sample = stream_path(
             likelihood, task.stream, options, task.retrace, start.x[0]
         )
     else:
         objective, path = choose_path(likelihood, dataset, options)
         refuse_stray_indices(likelihood, dataset, options, start.x[0], objective)
-        rows = counted_rows(dataset, traced_rows)
+        rows, sample = counted_rows(dataset, traced_rows), observed_sample(dataset)
     if options.penalty == "jeffreys":
         free = free_coordinates(start.held)
         objective = JeffreysObjective(likelihood, dataset.weights, _device(task), free)
         path = Path("general", "the Jeffreys penalty involves all the rows at once")
     nobs = likelihood.terms.count / traced_rows * over_processes(rows, likelihood, options)
-    return objective, path, round(nobs, 0)
+    return objective, path, round(nobs, 0), sample
 
 
 def _device(task: _Task) -> Any:
@@ -160,7 +167,7 @@ def _device(task: _Task) -> Any:
 
 def _solved(task: _Task) -> Fit:
     options, (layout, start) = task.options, task.resumed
-    objective, path, nobs = _evaluation(task)
+    objective, path, nobs, sample = _evaluation(task)
     dataset = replace(task.dataset, weights=None, kept=None) if task.stream else task.dataset
     problems = Problems(objective, layout.box[0], layout.box[1], np.zeros(1, int), start.held[None])
     with Progress(options.progress, task.spec.title, " steps") as progress:
@@ -171,7 +178,7 @@ def _solved(task: _Task) -> Fit:
     if outcome is None:
         if options.missing != "keep":
             require_finite(dataset)
-        raise checks.start_refusal(objective, start.x[0], dataset.kept)
+        raise checks.start_refusal(objective, start.x[0], task.locate)
     verdict, rivals = outcome
     if not task.stream and task.likelihood.has_switches:  # the start may have skipped a branch
         refuse_stray_indices(task.likelihood, task.dataset, options, verdict.point.x[0])
@@ -188,10 +195,7 @@ def _solved(task: _Task) -> Fit:
         np.array([nobs]),
         penalty=penalty,
     )
-    sample = (
-        Sample((), None, None, dataset.weight_kind) if task.stream else observed_sample(dataset)
-    )
-    notes = described(verdict, layout, objective, 0, rivals, dataset.kept, dataset.weights)
+    notes = described(verdict, layout, objective, 0, rivals, task.locate, dataset.weights)
     return Fit(task.spec.title, path, cov_type, estimates, sample, notes, tuple(log.steps), source)
 
 

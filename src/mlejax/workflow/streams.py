@@ -16,6 +16,7 @@ from mlejax.evaluate.feeds import Feed
 from mlejax.evaluate.objective import Objective
 from mlejax.evaluate.spread import Chunk, ChunkedObjective, ProcessFeed, StreamFeed
 from mlejax.evaluate.whole import WholeObjective
+from mlejax.infer.sample import Digest, digest_of_parts
 from mlejax.report.results import Path
 from mlejax.trace.capture import data_leaves
 from mlejax.trace.likelihood import Likelihood
@@ -30,7 +31,7 @@ from mlejax.workflow.paths import (
     row_objective,
     spans_processes,
 )
-from mlejax.workflow.results import counted_rows
+from mlejax.workflow.results import counted_rows, observed_sample, original_rows
 from mlejax.workflow.specification import MASK
 from mlejax.workflow.splitting import why_not_in_pieces
 
@@ -42,8 +43,8 @@ Traced = tuple[Likelihood, Dataset]  # a chunk, and the likelihood that reads it
 
 def stream_path(
     likelihood: Likelihood, source: StreamedData, options: Options, retrace: Retrace, x: np.ndarray
-) -> tuple[Objective, Path, float]:
-    """The objective, how it is evaluated, and the number of rows after weighting."""
+) -> tuple[Objective, Path, float, Digest]:
+    """The objective, how it is evaluated, the number of rows after weighting, and their digest."""
     devices, rows = options.devices or default_devices(()), chunk_rows(source.first)
     chunks = partial(_chunks, source, MASK in likelihood.labels)
     probe = next(chunks(_PROBE_ROWS))
@@ -53,6 +54,7 @@ def stream_path(
         _require_declared_independent(obstacle, probe, options, retrace, x)
     traces: dict[int, Likelihood] = {}
     counts: list[float] = []
+    checksums: list[list[int]] = []
 
     def at_own_size(chunk: Dataset) -> Likelihood:
         if (count := checks.row_count(chunk)) not in traces:  # a whole chunk, or the last one
@@ -69,15 +71,31 @@ def stream_path(
             if checks.doubtful_indices(own):
                 refuse_stray_indices(at_own_size(chunk), chunk, options, x)
             counts.append(counted_rows(chunk, checks.row_count(chunk)))
+            read = {name: chunk.arguments[name] for name in source.first.arguments}  # no mask
+            checksums.append(observed_sample(replace(chunk, arguments=read)).checksums())
             yield own, chunk
 
     if obstacle:
         part = partial(_whole_chunk, {}, devices[0])
-        objective = ChunkedObjective(lambda: map(part, one_pass()), map(part, first_pass()))
-        return objective, Path("general", obstacle), sum(counts)
-    feed = _row_feed(likelihood, one_pass, first_pass(), devices)
-    is_checked = (False,) * len(row_columns(likelihood))  # the reader has looked for NaN
-    return *row_objective(likelihood, feed, is_checked), sum(counts)
+        objective: Objective = ChunkedObjective(
+            lambda: map(part, one_pass()), map(part, first_pass())
+        )
+        path = Path("general", obstacle)
+    else:
+        feed = _row_feed(likelihood, one_pass, first_pass(), devices)
+        is_checked = (False,) * len(row_columns(likelihood))  # the reader has looked for NaN
+        objective, path = row_objective(likelihood, feed, is_checked)
+    return objective, path, sum(counts), digest_of_parts(checksums, source.first.weight_kind)
+
+
+def stream_rows(source: StreamedData, rows: np.ndarray) -> np.ndarray:
+    """Positions among the fitted rows, as positions in the stream. This takes one pass."""
+    found, first = rows.copy(), 0
+    for chunk in source.chunks():
+        inside = (rows >= first) & (rows < first + checks.row_count(chunk))
+        found[inside] = chunk.offset + original_rows(rows[inside] - first, chunk.kept)
+        first += checks.row_count(chunk)
+    return found
 
 
 def _chunks(source: StreamedData, takes_mask: bool, rows: int) -> Iterator[Dataset]:
