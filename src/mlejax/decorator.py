@@ -72,9 +72,8 @@ class Model(PicklableModel):
         """
         run = mixed.fit if mixed.is_needed(self._spec, keywords) else single.fit
         fit = run(self._spec, data, keywords)
-        if fit.problems:
-            message = "\n".join(problem.message for problem in fit.problems)
-            warnings.warn(message, FitWarning, stacklevel=2)
+        if notice := fit.notice():
+            warnings.warn(notice, FitWarning, stacklevel=2)
         return fit
 
     def fit_many(self, data: Any = None, /, by: Any = None, **keywords: Any) -> Fits:

@@ -85,3 +85,8 @@ class Dataset:
     recipes: dict[str, Any] = field(default_factory=dict)  # column name, names or formula
     formulas: dict[str, Formula] = field(default_factory=dict)
     whole: str | None = None  # the argument that received all of the positional data
+
+    @property
+    def unshared(self) -> dict[str, Any]:
+        """The arguments that may have rows."""
+        return {name: tree for name, tree in self.arguments.items() if name not in self.shared}

@@ -109,10 +109,8 @@ def bind_stream(stream: Stream, request: Request) -> StreamedData:
     _require_streamable(gather(reader, request), request, reader)
     passes = _Passes(stream, list(reader.used), request)
     fitted = _fit(passes, _chunk_rows(len(passes.names)))
-    own = [tree for name, tree in fitted.arguments.items() if name not in fitted.shared]
-    rows = _chunk_rows(
-        max(len(passes.names), sum(a[0].size for a in jax.tree.leaves(own) if a.ndim))
-    )
+    own = jax.tree.leaves(fitted.unshared)
+    rows = _chunk_rows(max(len(passes.names), sum(a[0].size for a in own if a.ndim)))
     with closing(passes.read(rows)) as chunks:
         for origin, _, inputs in chunks:
             with _located(origin):

@@ -98,7 +98,7 @@ def derivatives(
         slopes, rows = gradient @ basis, along(lambda v: ((), pull_back((0.0, v))[0]), basis.T)[1]
     elif mode == "differences":
         value, gradient = first(x)
-        slopes, rows = gradient @ basis, _differenced(first, total, x, basis.T)
+        slopes, rows = gradient @ basis, _differenced(first, x, basis.T)
     else:
         # Forward-mode slopes share one rounding of the residuals, which weak directions need.
         (value, _), (slopes, rows) = along(lambda v: jax.jvp(first, (x,), (v,)), basis.T)
@@ -149,7 +149,7 @@ def _from_scores(kind: str, parts: Parts, gradients: jax.Array) -> list[jax.Arra
     return [parts.total(), weights @ scores + gradients[-1], outer]
 
 
-def _differenced(first: Callable[..., Any], total: Any, x: Any, directions: Any) -> jax.Array:
+def _differenced(first: Callable[..., Any], x: Any, directions: Any) -> jax.Array:
     """Central differences of the gradient, for a derivative rule that calls out of JAX."""
     if "callback" not in str(jax.make_jaxpr(first)(x)):
         raise TypeError("only a gradient that comes from a callback is differenced")

@@ -105,8 +105,8 @@ def require_independent_rows(
 
 
 def row_count(dataset: Dataset) -> int:
-    own = {name: tree for name, tree in dataset.arguments.items() if name not in dataset.shared}
-    return max((leaf.shape[0] for leaf in jax.tree.leaves(own) if leaf.shape), default=0)
+    leaves = jax.tree.leaves(dataset.unshared)
+    return max((leaf.shape[0] for leaf in leaves if leaf.shape), default=0)
 
 
 def _some_rows(dataset: Dataset, rows: np.ndarray) -> Dataset:
@@ -115,10 +115,7 @@ def _some_rows(dataset: Dataset, rows: np.ndarray) -> Dataset:
     def some(leaf: Any) -> Any:
         return leaf[rows] if leaf.shape[:1] == (count,) else leaf
 
-    own = {
-        k: jax.tree.map(some, v) for k, v in dataset.arguments.items() if k not in dataset.shared
-    }
-    return replace(dataset, arguments=dataset.arguments | own)
+    return replace(dataset, arguments=dataset.arguments | jax.tree.map(some, dataset.unshared))
 
 
 def why_not_splittable(

@@ -49,8 +49,8 @@ def _with_rows(chunk: Dataset) -> tuple[dict[str, Any], np.ndarray | None, np.nd
     """The arguments that come from the stream, the weights, and the rows' positions."""
     own = {
         name: tree
-        for name, tree in chunk.arguments.items()
-        if name not in chunk.shared and any(np.ndim(leaf) for leaf in jax.tree.leaves(tree))
+        for name, tree in chunk.unshared.items()
+        if any(np.ndim(leaf) for leaf in jax.tree.leaves(tree))
     }
     kept = np.arange(row_count(chunk)) if chunk.kept is None else chunk.kept
     return own, chunk.weights, chunk.offset + kept

@@ -46,8 +46,7 @@ def original_rows(rows: np.ndarray, kept: np.ndarray | None) -> np.ndarray:
 
 
 def observed_sample(dataset: Dataset) -> Sample:
-    own = {name: tree for name, tree in dataset.arguments.items() if name not in dataset.shared}
-    arrays = [leaf for leaf in jax.tree.leaves(own) if leaf.ndim]
+    arrays = [leaf for leaf in jax.tree.leaves(dataset.unshared) if leaf.ndim]
     longest = max(map(len, arrays), default=0)
     arrays = [array for array in arrays if len(array) == longest]
     return Sample(tuple(arrays), dataset.kept, dataset.weights, dataset.weight_kind)
