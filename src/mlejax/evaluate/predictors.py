@@ -7,7 +7,7 @@ give the gradient g and Hessian H in c, and one small kernel applies the chain r
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -89,6 +89,19 @@ class PredictorObjective(BlockObjective):
         return self.chain(np.zeros(self.likelihood.size), np.zeros(self.channels.edges[-1]), False)[
             5:
         ]
+
+    def sample(self, count: int, rng: np.random.Generator) -> Self:
+        part = super().sample(count, rng)
+        feed = part.feed
+        if isinstance(feed, HostFeed) and 4 * feed.count <= feed.block_rows:
+            plan = Pass(
+                self.form, self.channels, self.row_program("hessian"), self.checked, "hessian", 0
+            )
+            if suits_blas(
+                plan, feed.columns
+            ):  # that route cannot skip padding, but compiles quickly
+                part.feed = HostFeed(feed.columns, feed.weights, feed.count, feed.in_turn)
+        return part
 
     def sums(
         self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool

@@ -17,6 +17,7 @@ from mlejax.solve.lockstep import Rules, Status, estimates, lockstep
 
 _MOST_COMPILED = 24  # parameters; beyond that, LAPACK on the host is as fast
 _COMPILED_FROM = 64  # datasets; fewer do not repay the compilation
+_COMPILED_FROM_ROWS = 2**15  # unless they have room for this many rows between them
 
 # (datasets, lanes) -> those datasets, with the last one repeated to fill the lanes
 Supply = Callable[[np.ndarray, int], Lanes]
@@ -36,14 +37,15 @@ class LaneObjective(Objective):
     def __init__(self, form: LaneForm, supply: Supply, count: int, devices: Sequence[Any]) -> None:
         self.form, self.supply, self.devices = form, supply, devices
         self.cost, self.rows, size = form.cost, form.rows, form.likelihood.size
-        self.is_compiled = size <= _MOST_COMPILED and count >= _COMPILED_FROM
+        is_worth_it = count >= _COMPILED_FROM or count * form.rows >= _COMPILED_FROM_ROWS
+        self.is_compiled = size <= _MOST_COMPILED and is_worth_it
         self.is_on_host = (
             len(devices) == 1 and devices[0] == jax.local_devices()[0] and form.platform == "cpu"
         )
         values = form.width + size**2
         most = (2**17, 256) if form.platform == "cpu" else (2**23, 2**16)
         wanted = min(most[0] / values, most[1], 16 ** np.ceil(np.log2(max(count, 2)) / 4))
-        self.lanes = 2 ** int(np.log2(max(wanted, 8 if self.is_compiled else 1)))
+        self.lanes = 2 ** int(np.log2(max(wanted, min(8, count) if self.is_compiled else 1)))
         self._few_lanes = min(self.lanes, 256 if form.platform == "cpu" else 2048)
         axes = (0, 0, form.axes)
         self._kernels = Kernels(
