@@ -35,9 +35,8 @@ def main() -> None:
             digits = -np.log10(np.abs(fit.params["b"] / problem.certified - 1).max() + 1e-16)
             solved.append(digits >= 4 and fit.converged)
             kinds = ", ".join(found.kind for found in fit.problems)
-            print(
-                f"| {problem.name} | {number} | {digits:.1f} | {fit.iterations} | {seconds:.2f} | {kinds} |"
-            )
+            figures = f"{digits:.1f} | {fit.iterations} | {seconds:.2f}"
+            print(f"| {problem.name} | {number} | {figures} | {kinds} |")
     print(f"\n{sum(solved)} of {len(solved)} converged to 4 certified digits")
 
 

@@ -81,19 +81,22 @@ def best_seconds(run: Callable[[], object], repeats: int) -> float:
 
 
 def warm_fits() -> None:
-    print("| Model | Rows | Parameters | mlejax, ms | iminuit, ms | statsmodels, ms | Ratio | Agrees |")
+    contenders = "mlejax, ms | iminuit, ms | statsmodels, ms"
+    print(f"| Model | Rows | Parameters | {contenders} | Ratio | Agrees |")
     print("|---" + "|--:" * 6 + "|---|")
     for terms, positives, data in cases(np.random.default_rng(0)):
         likelihood = getattr(models, terms.__name__)
         own = partial(ours.model(likelihood).fit, **data)
-        estimates, errors = (ours.flatten(values, likelihood) for values in (own().params, own().se))
+        estimates, errors = (
+            ours.flatten(values, likelihood) for values in (own().params, own().se)
+        )
         start = np.r_[np.zeros(len(errors) - positives), np.ones(positives)]
         peers = [partial(peer, terms, start, data) for peer in (with_iminuit, with_statsmodels)]
         agrees = [np.allclose(peer()[0] / errors, estimates / errors, 0, 0.03) for peer in peers]
         times = [1e3 * best_seconds(run, 15) for run in (own, *peers)]
         rows, figures = len([*data.values()][-1]), " | ".join(f"{time:.1f}" for time in times)
-        ratio = min(times[1:]) / times[0]
-        print(f"| {terms.__name__} | {rows:,} | {len(errors)} | {figures} | {ratio:.1f} | {agrees} |")
+        name, ratio = terms.__name__, min(times[1:]) / times[0]
+        print(f"| {name} | {rows:,} | {len(errors)} | {figures} | {ratio:.2f} | {all(agrees)} |")
 
 
 DATA = """

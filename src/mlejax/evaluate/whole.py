@@ -33,7 +33,10 @@ def whole_kernels(likelihood: Likelihood, platform: str, repeats: float = 1) -> 
     terms = likelihood.terms
     key = None if likelihood.has_own_rules else ("whole", terms.program.key, terms.samples)
     cost = operations(terms.program) * (1 + likelihood.size) * repeats
-    return Kernels(partial(whole_parts, terms), key, widest(terms.program), cost, platform)
+    # With few parameters no matrix product gains from taking directions together, and on
+    # many rows the huge temporaries cost more in page faults than the arithmetic does.
+    width = widest(terms.program) * (8 if likelihood.size <= 10 else 1)
+    return Kernels(partial(whole_parts, terms), key, width, cost, platform)
 
 
 class WholeObjective(Objective):
