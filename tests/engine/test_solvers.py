@@ -1,6 +1,7 @@
 """Every solver reaches the same maximum, within stated limits."""
 
 import _thread
+import signal
 
 import jax.numpy as jnp
 import numpy as np
@@ -107,7 +108,10 @@ def test_without_a_hessian_a_faulty_parameter_is_named(declared, terms, kind):
     assert fit.problems[0].params[: 1 if kind == "unbounded" else None] == ("a[0]",)
 
 
-def test_ctrl_c_stops_at_the_next_evaluation_and_spoils_nothing(monkeypatch):
+def test_ctrl_c_stops_at_the_next_evaluation_and_spoils_nothing(monkeypatch, request):
+    # A shell starts background jobs with the interrupt ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     at, calls = Problems.at, []
 
     def interrupted(*arguments, **keywords):
