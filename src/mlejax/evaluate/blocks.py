@@ -43,13 +43,18 @@ def _block_parts(
     return Parts(terms, weights, scalar * share * (block.span[2] - block.span[1]) + poison(watched))
 
 
-def poison(arrays: Sequence[jax.Array]) -> Any:
-    """Zero, or NaN if any of `arrays` is not finite, even where the function would hide that.
+def nan_flags(array: jax.Array) -> Any:
+    """NaN for each element that is not finite, and zero for the others.
 
-    Added to the value, this checks large data without a pass of its own.
+    Added to the value, these check large data without a pass of its own, even where the
+    function would hide a NaN.
     """
-    flags = [~jnp.isfinite(array).all() for array in arrays if array.dtype.kind == "f"]
-    return jnp.where(sum(flags), jnp.nan, 0.0) if flags else 0.0
+    return jnp.where(jnp.abs(array) < np.inf, 0.0, jnp.nan) if array.dtype.kind == "f" else 0.0
+
+
+def poison(arrays: Sequence[jax.Array]) -> Any:
+    """The total of all the `nan_flags`."""
+    return sum(jnp.sum(nan_flags(array)) for array in arrays)
 
 
 def row_key(likelihood: Likelihood, *details: Any) -> Any:

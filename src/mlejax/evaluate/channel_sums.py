@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.evaluate.blocks import nan_flags
 from mlejax.evaluate.designs import (
     TILE,
     Design,
@@ -107,10 +108,8 @@ def row_results(
     for i, slot in enumerate(plan.slots):
         if plan.checked[i] and i not in plan.matrices:
             watched.append(given[slot])
-    for array in watched:
-        if array.dtype.kind == "f":
-            flags = jnp.where(jnp.abs(array) < np.inf, 0.0, jnp.nan)
-            term += flags.reshape(plan.size, -1).sum(1) if flags.ndim > 1 else flags
+    for flags in map(nan_flags, watched):
+        term += flags.reshape(plan.size, -1).sum(1) if jnp.ndim(flags) > 1 else flags
     return term, slopes, entries
 
 

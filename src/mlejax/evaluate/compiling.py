@@ -23,6 +23,7 @@ class Style(NamedTuple):
 
     cure: bool = False
     fast_on: str | None = None  # a platform, if the work repays compiling all the faster functions
+    is_serial: bool = False  # we keep the cores busy ourselves, so XLA is not to split its loops
 
 
 def remembered(key: Hashable, make: Callable[[], T]) -> T:
@@ -47,14 +48,23 @@ def restyled(program: Program, style: Style) -> Program:
 
 
 @cache
-def _wide_vectors() -> dict[str, Any] | None:
-    """XLA uses half of a 512-bit register unless asked. Its options come and go, so try first."""
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+def _accepts(name: str, value: Any) -> bool:
+    """XLA's options come and go, so each is tried first."""
     try:
-        jax.jit(lambda: 0).lower().compile(options)
+        jax.jit(lambda: 0).lower().compile({name: value})
     except jax.errors.JaxRuntimeError:
-        return None
-    return options
+        return False
+    return True
+
+
+def _compiler_options(style: Style) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if style.fast_on == "cpu" or style.is_serial:
+        options["xla_cpu_prefer_vector_width"] = 512  # else it uses half of a 512-bit register
+    if style.is_serial:
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        options["xla_backend_optimization_level"] = 1  # compiles in half the time, and is no slower
+    return {name: value for name, value in options.items() if _accepts(name, value)}
 
 
 def kernel(
@@ -78,7 +88,7 @@ def kernel(
             assert list(map(jnp.shape, arrays)) == shapes, "a kernel is right at one shape only"
             return combine(program(*arrays))
 
-        return jax.jit(run, compiler_options=_wide_vectors() if style.fast_on == "cpu" else None)
+        return jax.jit(run, compiler_options=_compiler_options(style))
 
     def build() -> Callable[..., Any]:
         program, captured = flatten(trace(), keep_rules=False)

@@ -1,30 +1,53 @@
 """One likelihood on many datasets of one shape, which sit side by side in *lanes*."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.evaluate.blocks import poison, row_key, row_parts
+from mlejax.evaluate.blocks import nan_flags, poison, row_key, row_parts
 from mlejax.evaluate.compiling import Style, remembered, restyled
 from mlejax.evaluate.derivatives import Parts, traced_derivatives
 from mlejax.evaluate.designs import summed
+from mlejax.evaluate.fusing import stored, with_shared_work_stored
 from mlejax.evaluate.kernels import operations, widest
-from mlejax.evaluate.row_derivatives import pairs, prepared_row, scalar_derivatives, with_selects
-from mlejax.evaluate.unrolling import TooLarge, elements, on_columns
+from mlejax.evaluate.row_derivatives import pairs, scalar_derivatives, with_selects
+from mlejax.evaluate.row_terms import RowTerm, cheapest_row_term
+from mlejax.evaluate.unrolling import (
+    TooLarge,
+    elements,
+    is_elementwise,
+    on_columns,
+)
 from mlejax.evaluate.whole import whole_parts, widen
 from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.program import Program, flatten
 
-_TILE_VALUES = 2048  # rows times lanes in one step of a CPU's loop over the rows
+_TILE_VALUES = 64  # rows times lanes in one step of a CPU's loop over the rows
 _GPU_TILE = 64
 
-# From x, with lanes last, to the values, gradients and information matrices, with lanes last.
-Derivatives = Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]]
+
+class Derivatives(NamedTuple):
+    """`at` goes from x to rows for the value, the gradient and the flat Hessian. Lanes are last."""
+
+    at: Callable[[jax.Array], jax.Array]
+    is_elementwise: bool = False
+
+    @classmethod
+    def from_arrays(cls, function: Callable[[jax.Array], Sequence[jax.Array]]) -> "Derivatives":
+        """`function` takes points and gives values, gradients and Hessians, with lanes first."""
+
+        def at(x: jax.Array) -> jax.Array:
+            value, gradient, hessian = function(x.T)
+            flat = (hessian + hessian.swapaxes(1, 2)).reshape(len(value), -1) / 2
+            return jnp.concatenate([value[None], gradient.T, flat.T])
+
+        return cls(at)
 
 
 class Lanes(NamedTuple):
@@ -58,6 +81,12 @@ class LaneForm:
     def axes(self) -> Lanes:
         return Lanes(tuple(0 if own else None for own in self.is_own), 0, None)
 
+    def map_own(self, function: Callable[[Any], Any], lanes: Lanes) -> Lanes:
+        """`lanes` with `function` applied to each array that has them."""
+        pairs = zip(lanes.arrays, self.is_own, strict=True)
+        arrays = tuple(function(array) if is_own else array for array, is_own in pairs)
+        return Lanes(arrays, jax.tree.map(function, lanes.weights), lanes.rows)
+
     @cached_property
     def cost(self) -> float:
         """Of one dataset's Hessian."""
@@ -69,13 +98,11 @@ class LaneForm:
 
     @cached_property
     def width(self) -> int:
-        form = self.likelihood.rows
-        return widest(form.row) * self.rows if form else widest(self.likelihood.terms.program)
-
-    def _poison(self, arrays: Sequence[Any]) -> Any:
-        return poison(
-            [a for a, own in zip(arrays, self.is_own, strict=True) if own and self.is_checked]
-        )
+        """The size of one dataset's largest array, or of its data if that is larger."""
+        if (form := self.likelihood.rows) is None:
+            return widest(self.likelihood.terms.program)
+        data = sum(math.prod(form.row.types[slot].shape) for slot in form.row.inputs[form.links :])
+        return max(widest(form.row), data) * self.rows
 
     def parts(self, x: jax.Array, lane: Lanes) -> Parts:
         """The summand of a single lane."""
@@ -89,31 +116,16 @@ class LaneForm:
         else:
             columns = [widen(jnp.moveaxis(lane.arrays[i], axis, 0)) for i, axis in form.columns]
             parts = row_parts(form, x, [lane.arrays[i] for i in form.tables], columns, weights)
-        return parts._replace(scalar=parts.scalar + self._poison(lane.arrays))
+        pairs = zip(lane.arrays, self.is_own, strict=True)
+        watched = [array for array, is_own in pairs if is_own and self.is_checked]
+        return parts._replace(scalar=parts.scalar + poison(watched))
 
     def derivatives(self, lanes: Lanes, count: int, cure: bool) -> Derivatives:
         """For use inside a kernel. What involves no parameter is computed here, once."""
         try:
-            row, scalars = (
-                restyled(program, Style(cure))
-                for program in self._unrolled(lanes.weights is not None)
-            )
-            evaluate = _on_lanes(self, row, scalars, lanes, count)
+            return _on_lanes(self, lanes, count, Style(cure, self.platform))
         except TooLarge:
             return self._by_vmap(lanes, count, cure)
-        spoiled = jax.vmap(self._poison, (self.axes.arrays,), axis_size=count)(lanes.arrays)
-
-        def derivatives(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-            value, *rest = evaluate(x)
-            at = {pair: -entry for pair, entry in zip(pairs(len(x)), rest[len(x) :], strict=True)}
-            rows = [at[min(i, j), max(i, j)] for i in range(len(x)) for j in range(len(x))]
-            return (
-                value + spoiled,
-                jnp.stack(rest[: len(x)]),
-                jnp.stack(rows).reshape(len(x), len(x), -1),
-            )
-
-        return derivatives
 
     def _by_vmap(self, lanes: Lanes, count: int, cure: bool) -> Derivatives:
         size = self.likelihood.size
@@ -122,28 +134,24 @@ class LaneForm:
             self.parts, "hessian", self.width * count, arguments, (0, None, self.axes)
         )
         program, captured = flatten(closed, keep_rules=False)
-        program = restyled(program, Style(cure))
+        program = restyled(program, Style(cure, self.platform))
 
-        def derivatives(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-            value, gradient, hessian = program(
-                x.T, np.eye(size), *jax.tree.leaves(lanes), *captured
-            )
-            return value, gradient.T, -(hessian.T + hessian.transpose(1, 2, 0)) / 2
+        others = np.eye(size), *jax.tree.leaves(lanes), *captured
+        return Derivatives.from_arrays(lambda x: program(x, *others))
 
-        return derivatives
-
-    def _unrolled(self, is_weighted: bool) -> tuple[Program, Program]:
+    def unrolled(self, is_weighted: bool) -> tuple[Program, Program]:
         """The derivatives of one row's term, and of the scalars."""
         likelihood, form = self.likelihood, self.likelihood.rows
         if form is None:
             raise TooLarge
         prelude = with_selects(form.prelude, form.prelude.inputs[:1])
-        row = replace(form, row=prepared_row(form.row, form.moving_links, form.row_axes))
         tables = [prelude.types[slot].abstract() for slot in prelude.inputs[1:]]
         values = [form.row.types[slot].abstract() for slot in form.row.inputs[form.links :]]
 
-        def term(x: jax.Array, tables: list[Any], values: list[Any], *weight: Any) -> jax.Array:
-            total = row.row_terms(prelude(x, *tables)[: form.links], values).sum()
+        def term(
+            row_term: RowTerm, x: jax.Array, tables: list[Any], values: list[Any], *weight: Any
+        ) -> jax.Array:
+            total = row_term(prelude(x, *tables)[: form.links], values)
             return jnp.where(weight[0] != 0, weight[0] * total, 0.0) if weight else total
 
         def scalars(x: jax.Array, tables: list[Any]) -> jax.Array:
@@ -151,77 +159,114 @@ class LaneForm:
 
         def make() -> tuple[Program, Program]:
             weight = [np.float64(1)] * is_weighted
-            first = scalar_derivatives(term, likelihood.size, [tables, values, *weight], "hessian")
+            weighted, others = (
+                partial(term, cheapest_row_term(form, likelihood.size)),
+                [tables, values, *weight],
+            )
+            first = scalar_derivatives(weighted, likelihood.size, others, "hessian")
             second = scalar_derivatives(scalars, likelihood.size, [tables], "hessian")
             return first, second
 
         return remembered((self.key, is_weighted), make) if self.key else make()
 
 
-def _on_lanes(
-    lane_form: LaneForm, row: Program, scalars: Program, lanes: Lanes, count: int
-) -> Callable[[jax.Array], list[jax.Array]]:
-    """Run the unrolled programs on arrays of (rows, lanes), each part as seldom as possible."""
-    form, size = lane_form.likelihood.rows, lane_form.likelihood.size
+def _on_lanes(lane_form: LaneForm, lanes: Lanes, count: int, style: Style) -> Derivatives:
+    """Run the unrolled programs on tiles of rows and lanes, each part as seldom as possible."""
+    size, on_cpu = lane_form.likelihood.size, lane_form.platform == "cpu"
+    tile = _tile_rows(lane_form.rows, max(1, _TILE_VALUES // count) if on_cpu else _GPU_TILE)
+    room = -(-lane_form.rows // tile) * tile
+    if lanes.weights is None and room > lane_form.rows:
+        lanes = lanes._replace(weights=jnp.ones((count, lane_form.rows)))
+    row, scalars = (restyled(p, style) for p in lane_form.unrolled(lanes.weights is not None))
+    tables, columns, flags = _elements(lane_form, lanes, room)
+    fixed, per_step, body = _stages(row, size, len(tables))
+    body = with_shared_work_stored(body) if on_cpu else body
+    # LLVM vectorises only a long innermost loop, so on a CPU a tile is one flat stretch.
+    shape, tiles = (tile * count,) if on_cpu else (tile, count), (lanes.rows + tile - 1) // tile
+    prepared = [
+        jnp.broadcast_to(array, (room, count)).reshape(-1, *shape)
+        for array in [flags, *on_columns(fixed, *tables, *columns)]
+    ]
+
+    def tiled(array: Any) -> Any:
+        return jnp.broadcast_to(array, (tile, count)).reshape(shape) if jnp.ndim(array) else array
+
+    def at(x: jax.Array) -> jax.Array:
+        given = [*jnp.split(x, size), *tables]
+        constants = list(map(tiled, on_columns(per_step, *given)))
+
+        def on_tile(i: Any) -> list[jax.Array]:
+            flags, *rows = _rows_at(prepared, i)
+            value, *rest = on_columns(body, *constants, *rows)
+            found = [jnp.broadcast_to(result, shape) for result in (value + flags, *rest)]
+            # A CPU vectorises only elementwise adds, and a GPU fuses one joint sum.
+            return found if on_cpu else _joint_sum(found)
+
+        sums = on_tile(0) if tile == room else summed(on_tile, 0, tiles)
+        total = reduce(jnp.add, jnp.unstack(table_of(sums), axis=1))
+        if any(scalars.literals.get(slot, 1) for slot in scalars.outputs):
+            extras = [jnp.broadcast_to(r, (1, count)) for r in on_columns(scalars, *given)]
+            total += table_of(extras)[:, 0]
+        return stored(total)
+
+    def table_of(entries: Sequence[jax.Array]) -> jax.Array:
+        place = dict(zip(pairs(size), entries[1 + size :], strict=True))
+        square = (place[min(i, j), max(i, j)] for i in range(size) for j in range(size))
+        return jnp.stack([*entries[: 1 + size], *square]).reshape(1 + size + size**2, -1, count)
+
+    return Derivatives(at, is_elementwise(row) and is_elementwise(scalars))
+
+
+def _rows_at(arrays: Sequence[jax.Array], i: Any) -> list[jax.Array]:
+    index = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+    return [index(array, i) for array in arrays]
+
+
+def _elements(lane_form: LaneForm, lanes: Lanes, room: int) -> tuple[list[Any], list[Any], Any]:
+    """The unrolled programs' inputs without rows and with `room` for rows, as (rows, lanes).
+
+    Last come the `nan_flags` of those that are checked.
+    """
+    form, padding = lane_form.likelihood.rows, ((0, room - lane_form.rows), (0, 0))
     assert form is not None
-    tables, columns = [], []
+    found: dict[int, list[Any]] = {}
     for i in form.tables:
         own = lane_form.is_own[i]
-        tables += [e[None] if own else e for e in elements(widen(lanes.arrays[i]), own)]
+        found[i] = [e[None] if own else e for e in elements(widen(lanes.arrays[i]), own)]
     for i, axis in form.columns:
         array = lanes.arrays[i] if lane_form.is_own[i] else lanes.arrays[i][None]
-        columns += elements(widen(jnp.moveaxis(array, (axis + 1, 0), (0, 1))), 2)
-    columns += [] if lanes.weights is None else [lanes.weights.T]
-
-    moving, by_row = (
-        row.downstream(row.inputs[:size]),
-        row.downstream(row.inputs[size + len(tables) :]),
+        own = elements(widen(jnp.moveaxis(array, (axis + 1, 0), (0, 1))), 2)
+        found[i] = [jnp.pad(column, padding, "edge") for column in own]
+    weights = [] if lanes.weights is None else [jnp.pad(lanes.weights.T, padding)]
+    watched = [e for i in found if lane_form.is_own[i] and lane_form.is_checked for e in found[i]]
+    return (
+        [e for i in form.tables for e in found[i]],
+        [*(e for i, _ in form.columns for e in found[i]), *weights],
+        sum(map(nan_flags, watched), 0.0),
     )
-    inner = moving & by_row
+
+
+def _stages(row: Program, size: int, tables: int) -> tuple[Program, Program, Program]:
+    """What needs no parameter, what needs no row, and the rest, which takes both results."""
+    by_row = row.downstream(row.inputs[size + tables :])
+    inner = row.downstream(row.inputs[:size]) & by_row
     read = [slot for op in row.ops if op.outputs[0] in inner for slot in op.inputs]
     needed = [
         s for s in dict.fromkeys([*read, *row.outputs]) if s not in inner and s not in row.literals
     ]
     fixed, per_step = [s for s in needed if s in by_row], [s for s in needed if s not in by_row]
-    prepared = on_columns(row.section(row.inputs[size:], fixed), *tables, *columns)
-    outer = row.section(row.inputs[: size + len(tables)], per_step)
-    body = row.section([*per_step, *fixed], row.outputs)
-    tile = _tile_rows(lane_form, count)
-
-    def evaluate(x: jax.Array) -> list[jax.Array]:
-        given = [*jnp.split(x, size), *tables]
-        constants = on_columns(outer, *given)
-
-        def results(i: Any) -> list[jax.Array]:
-            rows = [jax.lax.dynamic_slice_in_dim(array, i * tile, tile) for array in prepared]
-            return [jnp.broadcast_to(r, (tile, count)) for r in on_columns(body, *constants, *rows)]
-
-        sums = _summed(
-            results, (lanes.rows + tile - 1) // tile, tile == lane_form.rows, lane_form.platform
-        )
-        return [
-            a + jnp.reshape(b, -1) for a, b in zip(sums, on_columns(scalars, *given), strict=True)
-        ]
-
-    return evaluate
+    return (
+        row.section(row.inputs[size:], fixed),
+        row.section(row.inputs[: size + tables], per_step),
+        row.section([*per_step, *fixed], row.outputs),
+    )
 
 
-def _tile_rows(form: LaneForm, lanes: int) -> int:
-    """The greatest divisor of the rows that makes a tile no larger than it should be."""
-    most = max(1, _TILE_VALUES // lanes) if form.platform == "cpu" else _GPU_TILE
-    return next(rows for rows in range(min(most, form.rows), 0, -1) if form.rows % rows == 0)
+def _tile_rows(rows: int, most: int) -> int:
+    """A divisor of `rows` near `most`, if there is one, so that no row need be added."""
+    most = min(most, rows)
+    return next((tile for tile in range(most, most // 3, -1) if rows % tile == 0), most)
 
 
-def _summed(
-    results: Callable[[Any], list[jax.Array]], tiles: Any, is_single: bool, platform: str
-) -> list[jax.Array]:
-    """The sums over rows. A CPU vectorises only elementwise adds, and a GPU fuses one joint sum."""
-
-    def joint_sum(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        return list(
-            jax.lax.reduce(list(arrays), [0.0] * len(arrays), partial(jax.tree.map, jnp.add), (0,))
-        )
-
-    step = results if platform == "cpu" else lambda i: joint_sum(results(i))
-    sums = step(0) if is_single else summed(step, 0, tiles)
-    return [total.sum(0) for total in sums] if platform == "cpu" else sums
+def _joint_sum(arrays: list[jax.Array]) -> list[jax.Array]:
+    return list(jax.lax.reduce(arrays, [0.0] * len(arrays), partial(jax.tree.map, jnp.add), (0,)))

@@ -23,9 +23,8 @@ from mlejax.evaluate.kernels import HEAVY, operations
 from mlejax.evaluate.row_derivatives import (
     MOST_SCALARS,
     pairs,
-    prepared_row,
-    scalar_derivatives,
 )
+from mlejax.evaluate.row_terms import channel_derivatives
 from mlejax.evaluate.unrolling import LARGEST_UNROLLED, TooLarge
 from mlejax.evaluate.whole import widen
 from mlejax.trace.channels import Channels, Source
@@ -151,22 +150,6 @@ def _symmetric(entries: np.ndarray, edges: Sequence[int]) -> np.ndarray:
         matrix[edges[i] : edges[i + 1], edges[j] : edges[j + 1]] = part
         used += part.size
     return matrix
-
-
-def channel_derivatives(channels: Channels, order: str) -> Program:
-    count, types = len(channels.sources), channels.row.types
-    row = prepared_row(channels.row, channels.row.inputs[:count], ())
-    shapes = [types[source.slot].shape for source in channels.sources]
-
-    def term(vector: jax.Array, *others: Any) -> jax.Array:
-        parts = jnp.split(vector, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
-        results = row(*map(jnp.reshape, parts, shapes), *others)
-        return sum((result.sum() for result in results), jnp.zeros(()))
-
-    if any(types[source.link].dtype != np.float64 for source in channels.sources):
-        raise TooLarge
-    others = [types[slot].abstract() for slot in row.inputs[count:]]
-    return scalar_derivatives(term, channels.count, others, order)
 
 
 def chain_rule(

@@ -16,8 +16,9 @@ import numpy as np
 from mlejax.evaluate.channel_sums import Pass
 from mlejax.evaluate.compiling import Style, restyled
 from mlejax.evaluate.lanes import Derivatives, LaneForm, Lanes
-from mlejax.evaluate.predictors import chain_rule, channel_derivatives
+from mlejax.evaluate.predictors import chain_rule
 from mlejax.evaluate.row_derivatives import MOST_SCALARS, pairs
+from mlejax.evaluate.row_terms import channel_derivatives
 from mlejax.evaluate.unrolling import LARGEST_UNROLLED, TooLarge, elements, on_columns
 from mlejax.evaluate.whole import widen
 from mlejax.trace.channels import find_channels
@@ -50,7 +51,7 @@ class SharedRowsForm(LaneForm):
         read = channels.row.inputs[len(channels.sources) :]
         if any(np.prod(channels.row.types[slot].shape) > LARGEST_UNROLLED for slot in read):
             raise TooLarge
-        row = restyled(channel_derivatives(channels, "hessian"), Style(cure))
+        row = restyled(channel_derivatives(channels, "hessian"), Style(cure, self.platform))
         plan = Pass(form, channels, row, (), "hessian", self.rows)
         if not plan.has_plain_designs or self.rows * size**2 > _MOST_PRODUCTS:
             raise TooLarge
@@ -75,8 +76,8 @@ def _by_products(plan: Pass, lanes: Lanes) -> Derivatives:
 
     def derivatives(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         zeros = jnp.zeros(channels.edges[-1])
-        coefficients, jacobian, *_ = jax.vmap(chain, (1, None))(x, zeros)
-        given = dict(zip(channels.fixed, [*chain(x[:, 0], zeros)[5:], *columns], strict=True))
+        coefficients, jacobian, *_ = jax.vmap(chain, (0, None))(x, zeros)
+        given = dict(zip(channels.fixed, [*chain(x[0], zeros)[5:], *columns], strict=True))
         others = channels.row.inputs[len(channels.sources) :]
         inputs = [e for slot in others for e in elements(given[slot], slot in form.row_axes)]
         values = [coefficients[:, s] @ design.T for s, design in zip(spans, designs, strict=True)]
@@ -89,8 +90,8 @@ def _by_products(plan: Pass, lanes: Lanes) -> Derivatives:
             blocks[j, i], blocks[i, j] = own.swapaxes(1, 2), own
         each = range(len(designs))
         matrix = jnp.block([[blocks[i, j] for j in each] for i in each])
-        scalar, gradient, hessian = jax.vmap(chain, (1, 0))(x, slopes)[2:5]
+        scalar, gradient, hessian = jax.vmap(chain)(x, slopes)[2:5]
         hessian += jacobian.swapaxes(1, 2) @ matrix @ jacobian
-        return term @ ones + scalar, gradient.T, -hessian.T
+        return term @ ones + scalar, gradient, hessian
 
-    return derivatives
+    return Derivatives.from_arrays(derivatives)

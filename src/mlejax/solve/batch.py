@@ -11,177 +11,177 @@ import numpy as np
 from mlejax.evaluate.compiling import Style, kernel, signature
 from mlejax.evaluate.kernels import Kernels
 from mlejax.evaluate.lanes import LaneForm, Lanes
+from mlejax.evaluate.lending import aligned_empty
 from mlejax.evaluate.objective import Objective
 from mlejax.evaluate.threads import in_parallel
-from mlejax.solve.lockstep import Rules, Status, estimates, lockstep
+from mlejax.solve.lockstep import Lane, Rules, Status, lockstep, starting_table
 
 _MOST_COMPILED = 24  # parameters; beyond that, LAPACK on the host is as fast
 _COMPILED_FROM = 64  # datasets; fewer do not repay the compilation
 _COMPILED_FROM_ROWS = 2**15  # unless they have room for this many rows between them
+_CPU_GROUP = 2**16, 64  # the most values and lanes that go in lockstep, to stay in the cache
+_GPU_GROUP = 2**23, 2**16
+_CHUNK = 2**19, 2048  # the most that one call takes on a CPU
 
 # (datasets, lanes) -> those datasets, with the last one repeated to fill the lanes
 Supply = Callable[[np.ndarray, int], Lanes]
 
 
 class Chunk(NamedTuple):
-    """What the compiled solver made of some datasets."""
+    """What the compiled solver made of some datasets. Lanes are last, and spare ones may follow."""
 
     datasets: np.ndarray
-    brief: np.ndarray  # for each: status, iterations, value, then x, then the errors
-    details: Any  # left on the device: value, gradient, information and covariance
+    brief: np.ndarray  # the table's first rows: status, iterations, value, x and variances
+    rest: Any  # of the table. This and the next are left on the device.
+    derivatives: Any  # at the last trial: value, gradient and flat Hessian
 
 
 class LaneObjective(Objective):
-    """`supply` numbers the datasets; `count` says how many of them this objective will meet."""
+    """`supply` numbers the datasets; `count` says how many of them this objective will meet.
 
-    def __init__(self, form: LaneForm, supply: Supply, count: int, devices: Sequence[Any]) -> None:
+    With `rules`, it has a compiled solver if that is worth while.
+    """
+
+    def __init__(
+        self,
+        form: LaneForm,
+        supply: Supply,
+        count: int,
+        devices: Sequence[Any],
+        rules: Rules | None = None,
+    ) -> None:
         self.form, self.supply, self.devices = form, supply, devices
         self.cost, self.rows, size = form.cost, form.rows, form.likelihood.size
         is_worth_it = count >= _COMPILED_FROM or count * form.rows >= _COMPILED_FROM_ROWS
-        self.is_compiled = size <= _MOST_COMPILED and is_worth_it
-        self.is_on_host = (
-            len(devices) == 1 and devices[0] == jax.local_devices()[0] and form.platform == "cpu"
-        )
-        values = form.width + size**2
-        most = (2**17, 256) if form.platform == "cpu" else (2**23, 2**16)
-        wanted = min(most[0] / values, most[1], 16 ** np.ceil(np.log2(max(count, 2)) / 4))
-        self.lanes = 2 ** int(np.log2(max(wanted, min(8, count) if self.is_compiled else 1)))
-        self._few_lanes = min(self.lanes, 256 if form.platform == "cpu" else 2048)
+        self.rules = rules if size <= _MOST_COMPILED and is_worth_it else None
+        on_cpu, values = form.platform == "cpu", form.width + size**2
+        self.is_on_host = on_cpu and list(devices) == jax.local_devices()[:1]
+        enough = 16 ** np.ceil(np.log2(max(count, 2)) / 4)  # few sizes, so that kernels are shared
+
+        def fitting(most_values: int, most_lanes: int, least: float) -> int:
+            return 2 ** int(np.log2(max(min(most_values / values, most_lanes, enough), least)))
+
+        least = min(8, count) if self.rules else 1
+        self.lanes = fitting(*(_CPU_GROUP if on_cpu else _GPU_GROUP), least)
+        self.chunk = fitting(*_CHUNK, self.lanes) if on_cpu else self.lanes
+        self._few_lanes = min(self.lanes, 2048)
+        key, width = form.key and (form.key, form.rows), form.width * self._few_lanes
         axes = (0, 0, form.axes)
-        self._kernels = Kernels(
-            form.parts,
-            form.key and (form.key, form.rows),
-            form.width * self._few_lanes,
-            form.cost * count,
-            form.platform,
-            axes,
-        )
+        self._kernels = Kernels(form.parts, key, width, form.cost * count, form.platform, axes)
         self._solvers: dict[Any, Callable[..., Any]] = {}
 
-    def _each_chunk(
-        self, function: Callable[[slice, Any], Any], count: int, lanes: int
+    def _each_part(
+        self, function: Callable[[slice, Any], Any], count: int, size: int
     ) -> Iterator[Any]:
-        """`function` of each run of `lanes` positions and a device for it, on all cores."""
+        """`function` of each run of `size` positions and a device for it, on all cores."""
         tasks = [
-            (slice(first, first + lanes), self.devices[i % len(self.devices)])
-            for i, first in enumerate(range(0, count, lanes))
+            (slice(first, first + size), self.devices[i % len(self.devices)])
+            for i, first in enumerate(range(0, count, size))
         ]
         apply = map if self.form.likelihood.calls_lapack else in_parallel
         return apply(lambda task: function(*task), tasks)
 
-    def _placed(
-        self, x: np.ndarray, datasets: np.ndarray, lanes: int, device: Any
-    ) -> tuple[np.ndarray, Lanes]:
-        data = self.supply(datasets, lanes)
-        return filled(x, lanes), data if self.is_on_host else jax.device_put(data, device)
+    def _placed(self, data: Any, device: Any) -> Any:
+        return data if self.is_on_host else jax.device_put(data, device)
 
-    def _solver(self, x: np.ndarray, data: Lanes, rules: Rules, lanes: int) -> Any:
-        name = signature((x, data, rules)), self.needs_cure
+    def _run(
+        self, table: np.ndarray, datasets: np.ndarray, stragglers: int, room: int, device: Any
+    ) -> Chunk:
+        """Solve from `table`, with a kernel that has `room` for so many datasets."""
+        assert self.rules is not None
+        lanes = min(self.lanes, room)
+        groups = -(-len(datasets) // lanes)
+        data = self.form.map_own(partial(_in_room, room), self.supply(datasets, groups * lanes))
+        if table.shape[1] < room:  # the spare lanes have nothing to do
+            spare = np.full((len(table), room - table.shape[1]), float(Status.GIVEN_UP))
+            table = np.concatenate([table, spare], axis=1)
+        arguments = table, self._placed(data, device), self.rules, np.array([groups, stragglers])
+        name = signature(arguments), self.needs_cure
         if name not in self._solvers:
-            trace = partial(
-                jax.make_jaxpr(partial(_solve, self.form, lanes, self.needs_cure)), x, data, rules
-            )
+            solver = partial(_solve, self.form, lanes, self.needs_cure)
             key = self.form.key and (self.form.key, "lockstep", self.form.rows, lanes, name)
-            self._solvers[name] = kernel(key, trace, Style(fast_on=self.form.platform))
-        return self._solvers[name](x, data, rules)
+            style = Style(is_serial=self.form.platform == "cpu")
+            self._solvers[name] = kernel(key, partial(jax.make_jaxpr(solver), *arguments), style)
+        brief, rest, derivatives = self._solvers[name](*arguments)
+        return Chunk(datasets, np.asarray(brief)[:, : len(datasets)], rest, derivatives)
 
     def solve(
-        self, x: np.ndarray, datasets: np.ndarray, rules: Rules, use: Callable[[Chunk], Any]
+        self,
+        table: Callable[[slice], np.ndarray],
+        datasets: np.ndarray,
+        stragglers: int,
+        use: Callable[[Chunk], Any],
     ) -> Iterator[Any]:
-        """`use` of each chunk, solved from `x`, which has one row or one for each dataset."""
+        """`use` of each chunk of `datasets`, solved from the `table` for its positions."""
 
         def run(part: slice, device: Any) -> Any:
-            own, count = datasets[part], len(datasets[part])
-            start, data = self._placed(x[part] if len(x) > 1 else x, own, self.lanes, device)
-            brief, details = self._solver(start, data, rules, self.lanes)
-            return use(Chunk(own, np.asarray(brief)[:count], details))
+            return use(self._run(table(part), datasets[part], stragglers, self.chunk, device))
 
-        if len(x) == 1 and self.form.platform == "cpu":
-            x = np.broadcast_to(
-                x, (max(2, len(datasets)), x.shape[1])
-            )  # one kernel serves `sums` too
-        return self._each_chunk(run, len(datasets), self.lanes)
+        return self._each_part(run, len(datasets), self.chunk)
 
     def sums(
         self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool
     ) -> np.ndarray:
-        size, lanes = x.shape[1], self._few_lanes
-        by_solver = (
-            self.is_compiled
-            and kind in ("gradient", "hessian")
-            and basis is None
-            and cure == self.needs_cure
-        )
-        still = rules_for(
-            np.full(size, -np.inf), np.full(size, np.inf), np.zeros(size, bool), 0.0, 0, 0
-        )
+        is_plain = kind in ("gradient", "hessian") and basis is None and cure == self.needs_cure
+        lanes = self._few_lanes
+        room = self.chunk if self.form.platform == "cpu" else lanes
 
-        def run(part: slice, device: Any) -> np.ndarray:
-            own, data = self._placed(x[part], datasets[part], lanes, device)
-            own = np.broadcast_to(own, (lanes, size))
-            if by_solver:
-                results = self._solver(own, data, still, lanes)[1]
-            else:
-                results = self._kernels(
-                    kind,
-                    cure,
-                    own,
-                    None
-                    if basis is None
-                    else np.broadcast_to(filled(basis[part], lanes), (lanes, size, size)),
-                    data,
-                )
-            return np.asarray(results)[: len(datasets[part])]
+        def by_solver(part: slice, device: Any) -> np.ndarray:
+            table = starting_table(x[part].T, Status.GIVEN_UP)
+            return derivatives_in(self._run(table, datasets[part], 0, room, device))
 
-        return np.concatenate(list(self._each_chunk(run, len(x), lanes)))
+        def by_kernel(part: slice, device: Any) -> np.ndarray:
+            own = filled(x[part], lanes), None if basis is None else filled(basis[part], lanes)
+            data = self._placed(self.supply(datasets[part], lanes), device)
+            return np.asarray(self._kernels(kind, cure, *own, data))[: len(datasets[part])]
+
+        run, size = (by_solver, room) if self.rules and is_plain else (by_kernel, lanes)
+        return np.concatenate(list(self._each_part(run, len(x), size)))
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
         data = self.supply(np.array([dataset]), 1)
         terms = np.asarray(self._kernels("terms", False, x[None], None, data))[0]
-        yield (
-            terms
-            if data.weights is None
-            else np.where(np.asarray(data.weights)[0, -len(terms) :] > 0, terms, -1.0)
-        )
+        if data.weights is not None:
+            terms = np.where(np.asarray(data.weights)[0, -len(terms) :] > 0, terms, -1.0)
+        yield terms
 
 
-def rules_for(
-    lower: np.ndarray,
-    upper: np.ndarray,
-    held: np.ndarray,
-    tol: float,
-    max_iter: int,
-    stragglers: int,
-) -> Rules:
-    columns = lower[:, None], upper[:, None], held[:, None]
-    return Rules(*columns, np.float64(tol), np.int64(max_iter), np.int64(stragglers))
+def derivatives_in(chunk: Chunk) -> np.ndarray:
+    return np.asarray(chunk.derivatives).T[: len(chunk.datasets)]
+
+
+def table_of(chunk: Chunk, chosen: Any = slice(None)) -> np.ndarray:
+    rest = np.asarray(chunk.rest)[:, : len(chunk.datasets)]
+    return np.concatenate([chunk.brief[:, chosen], rest[:, chosen]])
 
 
 def filled(array: np.ndarray, count: int) -> np.ndarray:
-    """`array` with its last row repeated to make `count`. A single row is left to broadcast."""
-    if len(array) == count or (len(array) == 1 and count > 256):
+    """`array` with its last row repeated to make `count`."""
+    return array if len(array) == count else array[np.minimum(np.arange(count), len(array) - 1)]
+
+
+def _in_room(room: int, array: Any) -> Any:
+    """`array` at the start of one with `room` rows, which XLA's CPU can read in place."""
+    if isinstance(array, jax.Array) and len(array) == room:
         return array
-    return array[np.minimum(np.arange(count), len(array) - 1)]
+    roomy = aligned_empty((room, *array.shape[1:]), array.dtype)
+    roomy[: len(array)] = array
+    return roomy
 
 
 def _solve(
-    form: LaneForm, lanes: int, cure: bool, x: jax.Array, data: Lanes, rules: Rules
+    form: LaneForm, lanes: int, cure: bool, table: Any, data: Lanes, rules: Rules, counts: Any
 ) -> list[jax.Array]:
-    start = jnp.broadcast_to(x.T, (x.shape[1], lanes))
-    state = lockstep(form.derivatives(data, lanes, cure), start, rules)
-    is_certified, free = state.status == Status.CERTIFIED, ~rules.held
-    step = jnp.where(is_certified, state.swept[:, -1], 0.0)
-    value = state.value + (state.gradient * step).sum(0) / 2
-    heading = jnp.stack([state.status, state.iterations, value])
-    gradient = state.gradient - (state.information * step).sum(1)
-    covariance = state.swept[:, :-1] * free * free[:, None]
-    details = [
-        state.trial_value[None],
-        gradient,
-        -state.information.reshape(-1, lanes),
-        covariance.reshape(-1, lanes),
-    ]
-    return [
-        jnp.concatenate([heading, estimates(state), jnp.sqrt(state.variances)]).T,
-        jnp.concatenate(details).T,
-    ]
+    """Groups of `lanes` go in turn. `counts` says how many there are, and their stragglers."""
+    size, room = Lane.of(table).x.shape
+    on_cpu = form.platform == "cpu"
+
+    def solve_group(i: Any, results: Any) -> Any:
+        part = partial(jax.lax.dynamic_slice_in_dim, start_index=i * lanes, slice_size=lanes)
+        derivatives = form.derivatives(form.map_own(part, data), lanes, cure)
+        lane, found = lockstep(derivatives, part(table, axis=1), rules, counts[1], on_cpu)
+        parts = zip(results, [*jnp.split(jnp.vstack(lane), [3 + 2 * size]), found], strict=True)
+        return [jax.lax.dynamic_update_slice_in_dim(a, new, i * lanes, 1) for a, new in parts]
+
+    blank = [*jnp.split(table, [3 + 2 * size]), jnp.zeros((1 + size + size**2, room))]
+    return jax.lax.fori_loop(0, counts[0], solve_group, blank)

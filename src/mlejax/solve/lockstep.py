@@ -7,19 +7,19 @@ errors stayed put. It leaves everything else to the solver and the diagnosis on 
 
 from collections.abc import Callable
 from enum import IntEnum
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.evaluate.fusing import in_one_kernel, stored
 from mlejax.evaluate.lanes import Derivatives
 from mlejax.solve.certificate import PROBE, generic_direction
-from mlejax.solve.charts import DAMPING, LONGEST_CURVED_STEP, SHORT_STEP, chart, moved
+from mlejax.solve.charts import DAMPING, LONGEST_CURVED_STEP, SHORT_STEP, Chart, chart, moved
 from mlejax.solve.problem import EPSILON
 
-_UNROLLED_UP_TO = 12  # parameters
 _ERROR_BUDGET = 2e-6  # relative, for the standard errors
 
 
@@ -31,165 +31,212 @@ class Status(IntEnum):
 
 
 class Rules(NamedTuple):
-    """Each of the first three is a column with one entry for each coordinate."""
+    """The arrays are columns, with one entry for each coordinate."""
 
-    lower: Any
-    upper: Any
+    bounds: tuple[Any, Any] | None  # lower and upper, unless no coordinate has any
     held: Any
     tol: Any
     max_iter: Any
-    stragglers: Any  # stop when no more lanes than this are still running
+
+    @classmethod
+    def of(cls, box: np.ndarray, held: np.ndarray, tol: float, max_iter: int) -> "Rules":
+        bounds = (box[0, :, None], box[1, :, None]) if np.isfinite(box).any() else None
+        return cls(bounds, held[:, None], np.float64(tol), np.float64(max_iter))
 
 
-class Lockstep(NamedTuple):
-    x: jax.Array
-    value: jax.Array
-    step: jax.Array
-    is_newton: jax.Array  # whether `step` is a whole Newton step
-    is_close: jax.Array  # whether the chart is straight
-    distance: jax.Array  # from `x` to the maximum, in standard errors
+class Lane(NamedTuple):
+    """One problem's state. A *table* has these in its rows, as floats, and lanes in its columns."""
+
+    status: Any
+    iterations: Any
+    value: Any
+    x: Any
+    variances: Any
+    # The rest matters only while the problem is running.
+    trial: Any  # where the derivatives are taken next; in a lane that has stopped, last
+    step: Any  # from `x` to `trial`, along the chart
+    rounds: Any
+    distance: Any  # from `x` to the maximum, in standard errors
+    is_newton: Any  # whether `step` is a whole Newton step
+    is_close: Any  # whether the chart at `x` is straight
+
+    @classmethod
+    def of(cls, table: Any) -> "Lane":
+        size = (len(table) - 7) // 4
+        vectors = (table[3 + i * size : 3 + (i + 1) * size] for i in range(4))
+        return cls(table[0], table[1], table[2], *vectors, *(table[i] for i in range(-4, 0)))
+
+
+def starting_table(x: Any, status: Status = Status.RUNNING, xp: Any = np) -> Any:
+    """The table of problems that start at the columns of `x`."""
+    one, none = xp.ones((1, x.shape[1])), xp.zeros(x.shape)
+    lane = Lane(status * one, -one, -np.inf * one, x, none, x, none, *[0 * one] * 4)
+    return xp.concatenate(lane)
+
+
+def lockstep(
+    derivatives: Derivatives, table: jax.Array, rules: Rules, stragglers: Any, on_cpu: bool
+) -> tuple[Lane, Any]:
+    """The lanes when at most `stragglers` are running, and the derivatives at their trials."""
+    size, count = Lane.of(table).x.shape
+    advance = partial(_advance, rules, on_cpu)
+    if on_cpu and not derivatives.is_elementwise:
+        advance = partial(in_one_kernel, advance)
+
+    def goes_on(carry: Any) -> jax.Array:
+        is_first, lane, _ = carry
+        return is_first | ((lane.status == Status.RUNNING).sum() > stragglers)
+
+    def one_round(carry: Any) -> Any:
+        found = derivatives.at(carry[1].trial)
+        return False, advance(carry[1], found), found
+
+    def solve(table: jax.Array) -> Any:
+        blank = jnp.zeros((1 + size + size**2, count))
+        return jax.lax.while_loop(goes_on, one_round, (True, Lane.of(table), blank))[1:]
+
+    return in_one_kernel(solve, table) if on_cpu and derivatives.is_elementwise else solve(table)
+
+
+class _Model(NamedTuple):
+    """The damped quadratic model at a trial."""
+
+    path: Chart
+    newton: jax.Array
+    distance: jax.Array
     variances: jax.Array
-    status: jax.Array
-    iterations: jax.Array
-    rounds: jax.Array
-    # At the last trial, which for a lane that has stopped is `x`:
-    trial_value: jax.Array
-    gradient: jax.Array
-    information: jax.Array
-    swept: jax.Array  # the covariance, with the Newton step as a last column
+    is_concave: jax.Array
+    is_plain: jax.Array  # for each coordinate: well conditioned and resolved, and far from a bound
 
 
-def lockstep(derivatives: Derivatives, x: jax.Array, rules: Rules) -> Lockstep:
-    size, count = x.shape
-    zeros, flags, counts = jnp.zeros(count), jnp.zeros(count, bool), jnp.zeros(count, jnp.int32)
-    state = Lockstep(
-        x, zeros - np.inf, 0 * x, flags, flags, zeros, 0 * x, counts, counts - 1, jnp.int32(0),
-        zeros, 0 * x, jnp.zeros((size, size, count)), jnp.zeros((size, size + 1, count)),
-    )  # fmt: skip
-
-    def goes_on(state: Lockstep) -> jax.Array:
-        running = (state.status == Status.RUNNING).sum()
-        return (state.rounds == 0) | (
-            (running > rules.stragglers) & (state.rounds <= rules.max_iter)
-        )
-
-    return jax.lax.while_loop(goes_on, lambda state: _advance(derivatives, rules, state), state)
-
-
-def estimates(state: Lockstep) -> jax.Array:
-    """Where the lanes ended. A certified one takes its last, negligible step unseen."""
-    return state.x + jnp.where(state.status == Status.CERTIFIED, state.swept[:, -1], 0.0)
-
-
-def _advance(derivatives: Derivatives, rules: Rules, state: Lockstep) -> Lockstep:
-    lower, upper, free = rules.lower, rules.upper, ~rules.held
-    x = moved(state.x, chart(state.x, lower, upper, ~state.is_close, jnp), state.step, jnp)
-    value, gradient, information = derivatives(x)
-    is_running = state.status == Status.RUNNING
-    margin = jnp.minimum(x - lower, upper - x)
-    is_short = _fold(jnp.logical_and, jnp.abs(x - state.x) <= SHORT_STEP * margin)
-    is_close = jnp.where(is_running, state.is_newton & is_short, state.is_close)
-
-    path = chart(x, lower, upper, ~is_close, jnp)
-    rate = jnp.where(free, path.rate, 0.0)
-    slope, eye = gradient * rate, np.eye(len(x))[..., None]
-    own = jnp.abs(_diagonal(information) * rate**2 - slope * path.bend)
-    damping = DAMPING * path.is_curved * _fold(jnp.add, jnp.where(own > 0, slope**2 / own, 0.0))
-    extra = jnp.where(free, damping - slope * path.bend, 1.0)
-    swept, is_concave = _sweep(
-        information * rate * rate[:, None] + eye * extra, slope, own + damping + rules.held
-    )
-    newton, variances = swept[:, -1], _diagonal(swept) * rate**2
-    distance = jnp.sqrt(jnp.abs(_fold(jnp.add, slope * newton)))
-
+def _advance(rules: Rules, on_cpu: bool, lane: Lane, found: jax.Array) -> Lane:
+    """The lanes after the derivatives at their trials have been `found`."""
+    x, value, is_running = lane.trial, found[0], lane.status == Status.RUNNING
+    is_short = jnp.abs(x - lane.x) <= SHORT_STEP * _margin(_chart(rules, x, True))
+    is_close = stored((lane.is_newton > 0) & _fold(jnp.logical_and, is_short))
+    model = _model(rules, on_cpu, x, _chart(rules, x, is_close), found)
     noise = 1e-7 + 20 * EPSILON * jnp.abs(value)
-    is_accepted = is_running & jnp.isfinite(value + distance) & (value > state.value - noise)
-    change = _fold(jnp.maximum, jnp.where(free, jnp.abs(variances / state.variances - 1), 0.0))
-    is_telling = state.is_newton & (state.distance > 1e-3 * PROBE)
-    inflation = own * _diagonal(swept)
-    is_plain = (inflation < 1e8) & (jnp.abs(newton) <= 0.1 * margin)
-    is_plain &= (EPSILON * x) ** 2 * own < 1e-12
-    is_certified = (
-        is_close & is_concave & is_telling & _fold(jnp.logical_and, is_plain) & (change < 0.05)
-    )
-    is_certified &= (distance**2 < 100 * rules.tol) & (
-        change * distance < 2 * _ERROR_BUDGET * state.distance
-    )
-    is_levelling = (distance < 0.05) & (~is_concave | (is_telling & (change > 0.3)))
-    is_lost = (state.value == -np.inf) | _fold(jnp.logical_and, x == state.x)
-    status = jnp.select(
-        [
-            ~is_running,
-            is_accepted & is_certified,
-            is_accepted & is_levelling,
-            ~is_accepted & is_lost,
-        ],
-        [state.status, Status.CERTIFIED, Status.LEVELLING, Status.GIVEN_UP],
-        Status.RUNNING,
-    ).astype(jnp.int32)
-
-    # A start that is already the maximum steps aside, so that the way back is a test.
-    needs_probe = distance < 1e-3 * PROBE
-    probe = PROBE * generic_direction(len(x))[:, None] * jnp.sqrt(jnp.abs(variances)) / path.rate
-    excess = jnp.maximum(
-        _fold(jnp.maximum, jnp.abs(newton * path.is_curved)) / LONGEST_CURVED_STEP, 1.0
-    )
-    step = jnp.where(is_accepted, jnp.where(needs_probe, probe, newton / excess), 0.3 * state.step)
+    is_higher = jnp.isfinite(value + model.distance) & (value > lane.value - noise)
+    is_accepted = stored(is_running & is_higher)
+    is_lost = (lane.value == -np.inf) | _fold(jnp.logical_and, x == lane.x)
+    status = _judged(rules, lane, model, is_close)
+    status = jnp.where(is_accepted, status, jnp.where(is_lost, Status.GIVEN_UP, Status.RUNNING))
+    is_late = (status == Status.RUNNING) & (lane.rounds >= rules.max_iter)
+    status = stored(jnp.where(is_running, jnp.where(is_late, Status.GIVEN_UP, status), lane.status))
+    step, is_newton = _step(model)
 
     def kept(new: Any, old: Any) -> jax.Array:
         return jnp.where(is_accepted, new, old)
 
-    return Lockstep(
-        x=kept(x, state.x),
-        value=kept(value, state.value),
-        step=jnp.where(status == Status.RUNNING, step, 0.0),
-        is_newton=is_accepted & is_concave & (excess == 1) & ~needs_probe,
-        is_close=kept(is_close, state.is_close),
-        distance=kept(distance, state.distance),
-        variances=kept(variances, state.variances),
+    base, step = kept(x, lane.x), stored(kept(step, 0.3 * lane.step))
+    is_close = kept(is_close, lane.is_close)
+    trial = (
+        moved(base, _chart(rules, base, is_close > 0), step, jnp) if rules.bounds else base + step
+    )
+    is_done = status == Status.CERTIFIED  # it takes its last, negligible step unseen
+    return Lane(
         status=status,
-        iterations=state.iterations + is_accepted,
-        rounds=state.rounds + 1,
-        trial_value=value,
-        gradient=gradient,
-        information=information,
-        swept=swept,
+        iterations=lane.iterations + is_accepted,
+        value=kept(value + jnp.where(is_done, model.distance**2 / 2, 0.0), lane.value),
+        x=kept(jnp.where(is_done, x + model.newton, x), lane.x),
+        variances=kept(model.variances, lane.variances),
+        trial=jnp.where(status == Status.RUNNING, trial, x),
+        step=step,
+        rounds=lane.rounds + 1,
+        distance=kept(model.distance, lane.distance),
+        is_newton=kept(is_newton, 0.0),
+        is_close=is_close,
     )
 
 
+def _chart(rules: Rules, x: jax.Array, is_close: Any) -> Chart:
+    if rules.bounds is None:
+        return Chart(np.inf, np.inf, False, 1.0, 0.0)
+    return chart(x, *rules.bounds, jnp.logical_not(is_close), jnp)
+
+
+def _margin(path: Chart) -> jax.Array:
+    return jnp.minimum(path.below, path.above)
+
+
+def _model(rules: Rules, on_cpu: bool, x: jax.Array, path: Chart, found: jax.Array) -> _Model:
+    size, free = len(x), ~rules.held
+    gradient, hessian = found[1 : 1 + size], found[1 + size :].reshape(size, size, -1)
+    rate = stored(jnp.where(free, path.rate, jnp.zeros_like(x)))
+    slope = jnp.where(free, gradient * rate, 0.0)
+    bent = stored(slope * path.bend)
+    own = stored(jnp.where(free, jnp.abs(_diagonal(hessian) * rate**2 + bent), 1.0))
+    in_sight = stored(_fold(jnp.add, jnp.where(own > 0, slope**2 / own, 0.0)))
+    damping = jnp.where(path.is_curved, DAMPING * in_sight, 0.0)
+    matrix = jnp.where(free & free[:, None], -hessian * rate * rate[:, None], 0.0)
+    extra = stored(jnp.where(free, damping - bent, 1.0))
+    matrix += jnp.where(np.eye(size, dtype=bool)[..., None], extra, 0.0)
+    inverse, newton, is_concave = _sweep(matrix, slope, own + damping, on_cpu)
+    is_plain = (own * inverse < 1e8) & (jnp.abs(newton) <= 0.1 * _margin(path))
+    is_plain &= (EPSILON * x) ** 2 * own < 1e-12
+    distance = jnp.sqrt(jnp.abs(_fold(jnp.add, slope * newton)))
+    return _Model(path, newton, distance, stored(inverse * rate**2), is_concave, is_plain | ~free)
+
+
+def _judged(rules: Rules, lane: Lane, model: _Model, is_close: jax.Array) -> jax.Array:
+    """The status after an accepted step."""
+    changes = jnp.where(rules.held, 0.0, jnp.abs(model.variances / lane.variances - 1))
+    change = _fold(jnp.maximum, stored(jnp.where(model.is_plain, changes, changes + 0.1)))
+    is_telling = (lane.is_newton > 0) & (lane.distance > 1e-3 * PROBE)
+    is_certified = is_close & model.is_concave & is_telling & (change < 0.05)
+    is_certified &= model.distance**2 < 100 * rules.tol
+    is_certified &= change * model.distance < 2 * _ERROR_BUDGET * lane.distance
+    is_widening = is_telling & (change > 0.4) & (lane.distance < 0.2)
+    is_levelling = (model.distance < 0.05) & (~model.is_concave | is_widening)
+    otherwise = jnp.where(is_levelling, Status.LEVELLING, Status.RUNNING)
+    return jnp.where(is_certified, Status.CERTIFIED, otherwise)
+
+
+def _step(model: _Model) -> tuple[jax.Array, jax.Array]:
+    """The next step, and whether it is a whole Newton step."""
+    # A start that is already the maximum steps aside, so that the way back is a test.
+    needs_probe, path = model.distance < 1e-3 * PROBE, model.path
+    errors = jnp.sqrt(jnp.abs(model.variances)) / path.rate
+    probe = PROBE * generic_direction(len(errors))[:, None] * errors
+    longest = _fold(jnp.maximum, jnp.where(path.is_curved, jnp.abs(model.newton), 0.0))
+    share = LONGEST_CURVED_STEP / jnp.maximum(longest, LONGEST_CURVED_STEP)
+    step = jnp.where(needs_probe, probe, share * model.newton)
+    return step, model.is_concave & (share == 1) & ~needs_probe
+
+
 def _fold(combine: Callable[..., jax.Array], array: jax.Array) -> jax.Array:
-    """Combine the coordinates elementwise, which XLA fuses as it does not fuse a reduction."""
+    """Combine the coordinates elementwise, which XLA vectorises as it does not a reduction."""
     return reduce(combine, jnp.unstack(array))
 
 
 def _diagonal(matrices: jax.Array) -> jax.Array:
-    return jnp.stack([matrices[j, j] for j in range(len(matrices))])
+    flat = matrices.reshape(-1, matrices.shape[-1])
+    return jax.lax.slice_in_dim(flat, 0, len(flat), len(matrices) + 1)
 
 
-def _sweep(matrix: jax.Array, vector: jax.Array, sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """``[inverse, inverse @ vector]`` by Gauss-Jordan sweeps, and whether all pivots were positive.
+def _sweep(matrix: jax.Array, vector: jax.Array, sizes: jax.Array, on_cpu: bool) -> Any:
+    """The inverse's diagonal, ``inverse @ vector``, and whether all pivots were positive.
 
-    A pivot that is not is replaced, which bends the step uphill. No LAPACK call is involved:
-    those are slow on tiny matrices.
+    A pivot that is not is replaced, which bends the step uphill. Gauss-Jordan sweeps need no
+    LAPACK call, which is slow on tiny matrices.
     """
     size = len(matrix)
 
-    def sweep(j: Any, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        table, is_concave = carry
-        pivot, row, column = table[j, j], table[j], table[:, j]
-        is_positive = pivot > 1e-12 * sizes[j]
-        inverse = 1 / jnp.where(is_positive, pivot, jnp.maximum(-pivot, sizes[j]))
-        in_row, in_column = (
-            (jnp.arange(size) == j)[:, None, None],
-            (jnp.arange(size + 1) == j)[:, None],
+    def sweep(j: Any, carry: Any) -> Any:
+        at = partial(
+            jax.lax.dynamic_index_in_dim, index=j, keepdims=False, allow_negative_indices=False
         )
-        scaled = jnp.where(in_column, 1.0, row) * inverse
-        others = jnp.where(in_column, 0.0, table) - column[:, None] * scaled
-        return jnp.where(in_row, scaled, others), is_concave & is_positive
+        (table, vector, failures), is_own = carry, (jnp.arange(size) == j)[:, None]
+        pivot = at(at(table))
+        is_positive = pivot > 1e-12 * at(sizes)
+        inverse = 1 / jnp.where(is_positive, pivot, jnp.maximum(-pivot, at(sizes)))
+        row = stored(jnp.where(is_own, -1.0, at(table)))
+        return (
+            jnp.where(is_own | is_own[:, None], 0.0, table) - row[:, None] * (row * inverse),
+            jnp.where(is_own, 0.0, vector) - row * stored(at(vector) * inverse),
+            failures + ~is_positive,
+        )
 
-    carry = jnp.concatenate([matrix, vector[:, None]], axis=1), jnp.ones(matrix.shape[-1], bool)
-    if size > _UNROLLED_UP_TO:
-        return jax.lax.fori_loop(0, size, sweep, carry)
-    for j in range(size):
-        carry = sweep(j, carry)
-    return carry
+    start, unroll = (matrix, vector, jnp.zeros(vector.shape[1])), not on_cpu and size <= 12
+    table, vector, failures = jax.lax.fori_loop(0, size, sweep, start, unroll=unroll)
+    return -_diagonal(table), vector, failures == 0

@@ -110,3 +110,32 @@ def on_support(tails: Tails, below: Array, above: Array, valid: ArrayLike = True
 def density(log_density: Array, outside: Array, valid: Array) -> Array:
     """`log_density`, with -inf outside the support, and NaN unless `valid`."""
     return jnp.where(valid, jnp.where(outside, -jnp.inf, log_density), jnp.nan)
+
+
+@jax.custom_jvp
+def logaddexp(a: Array, b: Array) -> Array:
+    """log(exp(a) + exp(b)). Its derivatives share its one exponential, and need no log."""
+    gap = a - b
+    return jnp.where(jnp.isnan(gap), a + b, jnp.maximum(a, b) + jnp.log1p(jnp.exp(-abs(gap))))
+
+
+@jax.custom_jvp
+def _shares(gap: Array) -> Pair:
+    """The logistic function of `gap` and of its negative."""
+    lesser = jnp.exp(-abs(gap))
+    greater = 1 / (1 + lesser)
+    lesser *= greater
+    return jnp.where(gap > 0, greater, lesser), jnp.where(gap > 0, lesser, greater)
+
+
+@logaddexp.defjvp
+def _logaddexp_rule(operands: Pair, tangents: Pair) -> Pair:
+    first, second = _shares(operands[0] - operands[1])
+    return logaddexp(*operands), first * tangents[0] + second * tangents[1]
+
+
+@_shares.defjvp
+def _shares_rule(gap: tuple[Array], tangent: tuple[Array]) -> tuple[Pair, Pair]:
+    first, second = _shares(*gap)
+    change = first * second * tangent[0]
+    return (first, second), (change, -change)

@@ -6,12 +6,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.stats.elementary import log_beta
+from mlejax.stats.elementary import log_beta, logaddexp
 from mlejax.stats.gaussian import log_ndtr
 from mlejax.stats.loops import ELEMENTWISE
 from mlejax.trace.program import Op, Program, is_library
 
-_BY_NAME: dict[str, Any] = {"betaln": log_beta, "log_ndtr": log_ndtr, **ELEMENTWISE}
+_BY_NAME: dict[str, Any] = {
+    "betaln": log_beta,
+    "log_ndtr": log_ndtr,
+    "logaddexp": logaddexp,
+    **ELEMENTWISE,
+}
 
 
 def with_substitutes(program: Program) -> Program:

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from mlejax.declare.layout import Layout
 from mlejax.declare.starts import Start
 from mlejax.diagnose.roughness import looks_rough
 from mlejax.diagnose.verdict import Context
 from mlejax.evaluate.threads import cores, in_parallel
-from mlejax.solve.batch import Chunk, LaneObjective, rules_for
+from mlejax.solve.batch import Chunk, LaneObjective, table_of
 from mlejax.solve.certificate import stationary
 from mlejax.solve.feasible import finite_start
-from mlejax.solve.lockstep import Status
+from mlejax.solve.lockstep import Rules, Status, starting_table
 from mlejax.solve.problem import Problems, take
 from mlejax.workflow.log import Progress
 from mlejax.workflow.maximise import maximise
@@ -22,8 +24,13 @@ from mlejax.workflow.solvers import solve
 from mlejax.workflow.tally import Tally
 
 _COMPILED_ITERATIONS = 60
-_STRAGGLING = 32  # a chunk stops when no more than one lane in this many is running
+_STRAGGLING = {"cpu": 1 / 4}  # the share of lanes left running; elsewhere, their data is sent again
 _HOST_VALUES = 2**17  # in the Hessians of the datasets that the careful solver takes at once
+
+
+def compiled_rules(layout: Layout, held: np.ndarray, options: Options) -> Rules:
+    wanted = _COMPILED_ITERATIONS if options.max_iter is None else options.max_iter
+    return Rules.of(layout.box, held, options.tol, min(wanted, _COMPILED_ITERATIONS))
 
 
 def solve_datasets(
@@ -39,7 +46,7 @@ def solve_datasets(
     work, left = _Work(objective, start, options, context, tally, progress), datasets
     most = max(1, _HOST_VALUES // start.x.shape[1] ** 2)
     is_searching = options.starts not in ("auto", 1)
-    if objective.is_compiled and options.solver in ("auto", "newton") and not is_searching:
+    if objective.rules and options.solver in ("auto", "newton") and not is_searching:
         left = work.solve_compiled(datasets)
         if work.finds_cure(left[tally.iterations[left] < 0], len(datasets)):
             left = work.solve_compiled(left)
@@ -49,6 +56,10 @@ def solve_datasets(
     finish, most = (work.search, 1) if is_searching else (work.solve_carefully, most)
     for count in work.in_batches(finish, tally.without_bad_data(left), most):
         progress.advance(count)
+
+
+def _columns(table: np.ndarray, part: slice) -> np.ndarray:
+    return table[:, part]
 
 
 @dataclass(frozen=True)
@@ -84,28 +95,33 @@ class _Work:
 
     def solve_compiled(self, chosen: np.ndarray) -> np.ndarray:
         """Returns the datasets that were not certified."""
-        settings, lanes, uncertified = self.context.settings, self.objective.lanes, []
-        lower, upper = self.context.layout.box
-        limit = min(settings.max_iter, _COMPILED_ITERATIONS)
-        # A chunk does not wait for its slowest lanes. They start again, among others like them.
-        for is_last in (False, False, True):
-            is_last = is_last or len(chosen) <= 2 * lanes
-            stragglers = 0 if is_last else lanes // _STRAGGLING
-            rules = rules_for(lower, upper, self.start.held, settings.tol, limit, stragglers)
-            x = self.start.x[chosen] if len(self.start.x) > 1 else self.start.x
-            chunks = self.objective.solve(x, chosen, rules, self._record)
-            still_open, status = map(np.concatenate, zip(*chunks, strict=True))
-            is_again = (status == Status.RUNNING) & (not is_last)
-            uncertified.append(still_open[~is_again])
-            if not len(chosen := still_open[is_again]):
-                break
+        objective, uncertified = self.objective, []
+        table = self._starting_tables(chosen)
+        # A group does not wait for its slowest lanes. They go on later, among others like them.
+        while len(chosen):
+            share = _STRAGGLING.get(objective.form.platform, 1 / 32)
+            stragglers = int(share * objective.lanes) if len(chosen) > 4 * objective.lanes else 0
+            left, running, tables = zip(
+                *objective.solve(table, chosen, stragglers, self._record), strict=True
+            )
+            uncertified += left
+            chosen, table = np.concatenate(running), partial(_columns, np.hstack(tables))
         return np.concatenate(uncertified)
 
-    def _record(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray]:
+    def _starting_tables(self, chosen: np.ndarray) -> Callable[[slice], np.ndarray]:
+        if len(self.start.x) > 1:
+            return lambda part: starting_table(self.starts(chosen[part]).T)
+        common = starting_table(self.starts(chosen[: self.objective.chunk]).T)
+        return lambda part: common[:, : len(chosen[part])]
+
+    def _record(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The datasets that are left to the host, those still running, and the latter's table."""
         self.tally.record_chunk(chunk)
-        is_open = chunk.brief[:, 0] != Status.CERTIFIED
-        self.progress.advance(len(is_open) - int(is_open.sum()))
-        return chunk.datasets[is_open], chunk.brief[is_open, 0]
+        status = chunk.brief[0]
+        self.progress.advance(int((status == Status.CERTIFIED).sum()))
+        running = np.flatnonzero(status == Status.RUNNING)
+        left = chunk.datasets[status > Status.CERTIFIED]
+        return left, chunk.datasets[running], table_of(chunk, running)
 
     def finds_cure(self, unstarted: np.ndarray, count: int) -> bool:
         """Whether many of `count` datasets failed to start for want of the cure for NaN slopes."""

@@ -13,8 +13,7 @@ from mlejax.data import Dataset
 from mlejax.errors import InputError, listing
 from mlejax.evaluate.blocks import poison
 from mlejax.evaluate.lanes import Derivatives, LaneForm, Lanes
-from mlejax.solve.batch import rules_for
-from mlejax.solve.lockstep import Rules, Status, estimates, lockstep
+from mlejax.solve.lockstep import Rules, Status, lockstep, starting_table
 from mlejax.trace.capture import capture, data_leaves
 from mlejax.trace.likelihood import Likelihood, analyse
 from mlejax.workflow import checks
@@ -45,8 +44,7 @@ def estimate(spec: Specification, data: Any, keywords: Mapping[str, Any]) -> dic
         checks.require_weights_fit(likelihood, dataset.weights, dataset.weight_kind)
     if dataset.kept is not None and likelihood.rows is None:
         raise InputError(f'missing="drop" needs independent rows, but {likelihood.obstacle}.')
-    lower, upper = layout.box
-    rules = rules_for(lower, upper, held, options.tol, options.max_iter or _ITERATIONS, 0)
+    rules = Rules.of(layout.box, held, options.tol, options.max_iter or _ITERATIONS)
     # Captured arrays may be traced too, so all are passed in.
     lane = Lanes(tuple(map(jnp.asarray, likelihood.arrays)), dataset.weights, None)
     x = _maximiser(_single_lane(likelihood), rules, held)(start, lane)
@@ -110,8 +108,8 @@ def _climb(derivatives: Derivatives, start: jax.Array, rules: Rules) -> jax.Arra
 
     def attempt(carry: Any) -> Any:
         x, _, attempts = carry
-        state = lockstep(derivatives, x[:, None], rules)
-        return estimates(state)[:, 0], state.status[0], attempts + 1
+        lane, _ = lockstep(derivatives, starting_table(x[:, None], xp=jnp), rules, 0, False)
+        return lane.x[:, 0], lane.status[0], attempts + 1
 
-    x, status, _ = jax.lax.while_loop(is_open, attempt, (start, jnp.int32(Status.LEVELLING), 0))
+    x, status, _ = jax.lax.while_loop(is_open, attempt, (start, float(Status.LEVELLING), 0))
     return jnp.where(status == Status.CERTIFIED, x, jnp.nan)

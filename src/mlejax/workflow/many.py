@@ -96,7 +96,8 @@ def _estimates(
         return details(), details().covariance if is_usual else found
 
     if layout.is_plain and is_usual:
-        brief = Brief(tally.x, tally.errors, tally.causes, tally.iterations, tally.redundant)
+        errors = np.sqrt(np.abs(tally.variances))
+        brief = Brief(tally.x, errors, tally.causes, tally.iterations, tally.redundant)
         brief = brief.blanked(start.fixed)
     else:
         brief = brief_of(layout, *full(), start.fixed)
@@ -113,11 +114,8 @@ def _penalties(solved: Solved, options: Options) -> np.ndarray | None:
         return options.penalty and penalty_values(options.penalty, layout, tally.x)
     found = tally.value.copy()
     for bucket in solved.buckets:
-        plain, own = (
-            lane_objective(bucket, replace(options, penalty=None), start.held),
-            bucket.datasets,
-        )
-        plain.is_compiled = False
+        plain = lane_objective(bucket, replace(options, penalty=None), start.held)
+        own = bucket.datasets
         found[own] -= plain.evaluate(tally.x[own], own, "gradient").value
     return found
 

@@ -18,7 +18,7 @@ from mlejax.infer.resampling import Draws, Weights, generator
 from mlejax.solve.batch import LaneObjective, filled
 from mlejax.trace.likelihood import Likelihood
 from mlejax.workflow import checks
-from mlejax.workflow.batches import solve_datasets
+from mlejax.workflow.batches import compiled_rules, solve_datasets
 from mlejax.workflow.log import Progress
 from mlejax.workflow.options import Options
 from mlejax.workflow.penalties import lane_form, unpenalised
@@ -54,11 +54,11 @@ def reweighted(
     weights, arrays = weights_for(rows), jax.device_put(likelihood.arrays, devices[0])
 
     def supply(draws: np.ndarray, lanes: int) -> Lanes:
-        own = np.broadcast_to(filled(weights(draws), lanes), (lanes, rows))
-        return Lanes(arrays, own, np.int64(rows))
+        return Lanes(arrays, filled(weights(draws), lanes), np.int64(rows))
 
     form = SharedRowsForm(likelihood, (False,) * len(arrays), False, rows, devices[0].platform)
-    objective = LaneObjective(lane_form(form, options, start.held), supply, count, devices)
+    rules = compiled_rules(layout, start.held, options)
+    objective = LaneObjective(lane_form(form, options, start.held), supply, count, devices, rules)
     tally = Tally(layout, count, lambda draws: np.zeros(len(draws), bool))
     context = context_for(layout, likelihood, options)
     bar = Progress(options.progress, spec.title, " draws", count)

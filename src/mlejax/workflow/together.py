@@ -15,9 +15,10 @@ from mlejax.evaluate.devices import default_devices
 from mlejax.evaluate.lanes import LaneForm
 from mlejax.evaluate.threads import serial_blas
 from mlejax.solve.batch import LaneObjective
+from mlejax.solve.lockstep import Rules
 from mlejax.solve.problem import Problems
 from mlejax.workflow import checks
-from mlejax.workflow.batches import solve_datasets
+from mlejax.workflow.batches import compiled_rules, solve_datasets
 from mlejax.workflow.buckets import Bucket, sort_into_buckets, template
 from mlejax.workflow.log import Progress
 from mlejax.workflow.options import Options
@@ -64,6 +65,7 @@ def solve_together(spec: Specification, datasets: Datasets, options: Options) ->
     tally = Tally(layout, count, lambda chosen: flagged()[chosen])
     tally.reject(np.flatnonzero(datasets.bad))
     retrace = partial(traced, spec, layout, options=replace(options, missing="keep"))
+    rules = compiled_rules(layout, start.held, options)
     parts, reasons = [], dict[int, str]()
     buckets = list(sort_into_buckets(datasets, usable, has_mask, retrace, reasons))
     tally.reject(np.array(list(reasons), int))
@@ -73,7 +75,8 @@ def solve_together(spec: Specification, datasets: Datasets, options: Options) ->
     with np.errstate(all="ignore"), serial_blas, bar as progress:
         for bucket in buckets:
             _check(bucket, datasets, options, retrace, start.x[0])
-            objective, members = lane_objective(bucket, options, start.held), bucket.datasets
+            objective = lane_objective(bucket, options, start.held, rules)
+            members = bucket.datasets
             held = np.broadcast_to(start.held, (len(members), len(start.held)))
             parts.append(Problems(objective, layout.box[0], layout.box[1], members, held))
             if stray := _stray_indices(bucket, objective, start.x, start.held, options):
@@ -113,18 +116,16 @@ def _start_of_each(datasets: Datasets, label: str, function: Callable[..., Any])
     )
 
 
-def lane_objective(bucket: Bucket, options: Options, held: np.ndarray) -> LaneObjective:
-    devices = options.devices or default_devices(bucket.arrays)
-    form = LaneForm(
-        bucket.likelihood,
-        bucket.is_own,
+def lane_objective(
+    bucket: Bucket, options: Options, held: np.ndarray, rules: Rules | None = None
+) -> LaneObjective:
+    devices, is_checked = (
+        options.devices or default_devices(bucket.arrays),
         options.missing != "keep",
-        bucket.rows,
-        devices[0].platform,
     )
-    return LaneObjective(
-        lane_form(form, options, held), bucket.supply, len(bucket.datasets), devices
-    )
+    plain = LaneForm(bucket.likelihood, bucket.is_own, is_checked, bucket.rows, devices[0].platform)
+    form = lane_form(plain, options, held)
+    return LaneObjective(form, bucket.supply, len(bucket.datasets), devices, rules)
 
 
 def _check(
@@ -162,7 +163,6 @@ def _stray_indices(
     strict = strict if bucket.likelihood.rows else replace(strict, rows=None)
     x = np.broadcast_to(x[bucket.datasets] if len(x) > 1 else x, (len(bucket.datasets), x.shape[1]))
     others = lane_objective(replace(bucket, likelihood=strict), options, held)
-    others.is_compiled = False
     plain, spoiled = (o.evaluate(x, bucket.datasets, "gradient").value for o in (objective, others))
     is_stray = ~np.isclose(plain, spoiled, rtol=1e-9, equal_nan=True)
     message = checks.index_message(whole, doubtful, np.zeros(0))

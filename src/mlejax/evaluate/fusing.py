@@ -1,0 +1,82 @@
+"""Making XLA's CPU compiler keep many small steps together, which changes no result.
+
+Left alone, it makes a kernel of every few operations and passes them among its threads. On
+arrays that fit in the cache, that costs several times the arithmetic.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from mlejax.trace.program import Program
+from mlejax.trace.row_rules import ELEMENTWISE
+
+_WORTH_STORING = 10  # operations saved
+_CHEAP = frozenset(
+    """abs add and convert_element_type copy eq ge gt integer_pow is_finite le lt max min mul ne neg
+    not or select_n sign square sub""".split()  # noqa: SIM905
+)
+
+
+def in_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
+    """``function(*arguments)``, marked as XLA itself marks a small loop that it compiles whole.
+
+    Only slices, loops and elementwise arithmetic may be inside.
+    """
+    (first, *rest), structure = jax.tree.flatten(jax.jit(function)(*arguments))
+    marked = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
+    return jax.tree.unflatten(structure, [marked, *rest])
+
+
+def with_shared_work_stored(program: Program) -> Program:
+    """An unrolled `program` that stores what several of its loops would each compute.
+
+    XLA gives each result a loop of its own, and repeats in it all the cheap arithmetic that
+    leads there, however long.
+    """
+    readers = Counter(slot for op in program.ops for slot in set(op.inputs))
+    work: dict[int, int] = {}  # on the way to a slot, and to it alone
+    for op in program.ops:
+        before = sum(work.get(slot, 0) for slot in set(op.inputs) if readers[slot] == 1)
+        work[op.outputs[0]] = before + (1 if op.name in _CHEAP else _WORTH_STORING)
+    loops = defaultdict(set, {slot: {slot} for slot in program.outputs})
+    ops = []
+    for op in reversed(program.ops):
+        own = set().union(*(loops[slot] for slot in op.outputs))
+        repeated = work[op.outputs[0]] * (len(own) - 1)
+        if repeated >= _WORTH_STORING and op.name in ELEMENTWISE:
+            own, op = {op.outputs[0]}, op._replace(apply=partial(_storing, op.apply))
+        ops.append(op)
+        for slot in op.inputs:
+            loops[slot] |= own
+    return replace(program, ops=tuple(reversed(ops)))
+
+
+def _storing(apply: Callable[..., jax.Array], *operands: Any, **params: Any) -> jax.Array:
+    return stored(apply(*operands, **params))
+
+
+def stored(x: jax.Array) -> jax.Array:
+    """`x`, computed once in a loop of its own and not again in each that reads it."""
+    if x.dtype == bool:
+        return _over_one(x.astype(float)) != 0
+    return _over_one(x) if x.dtype == np.float64 else x
+
+
+@jax.jit
+def _over_one(x: jax.Array) -> jax.Array:
+    """XLA never repeats a division, and LLVM sees that this one does nothing.
+
+    `optimization_barrier` would do, but before JAX 0.12 it is removed too early.
+    """
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    zero = lax.shift_right_logical(lax.shift_right_logical(bits, 63), 1)
+    return x / lax.bitcast_convert_type(zero | np.float64(1).view(np.int64), jnp.float64)
