@@ -7,6 +7,7 @@ from common_models import linear, poisson
 from numpy.testing import assert_allclose
 
 import mlejax as mle
+from mlejax.evaluate import predictors
 from mlejax.infer import meats
 
 
@@ -46,6 +47,8 @@ def newey_west(fit, table, lags):
 def test_clusters_and_hac_in_blocks(rows, path, monkeypatch):
     table = panel(rows)
     monkeypatch.setattr(meats, "_MOST_TOTALS", 200)  # so that the clusters take several passes
+    if path == "blocks":
+        monkeypatch.setattr(predictors, "MOST_SCALARS", 0)
     fit = poisson.fit(table, X="~ x", cov=mle.cluster("firm", "year"))
     assert fit.path.name == path
     assert "firm (G = 30) and year (G = 9), with factor G/(G-1)" in fit.summary()

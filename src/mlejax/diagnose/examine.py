@@ -26,9 +26,11 @@ def diagnose(
     """The verdict on each solution, after going on from any higher point that probing finds."""
     case = Case(problems, solution, start, context, certificate)
     _close_runaways(case)
-    _close_exhausted(case)
-    probe_breaks(case)
-    probe_flatness(case)
+    is_interior = (case.certificate.free | problems.held).all()
+    if case.is_unexplained.any() or context.has_switches or not is_interior:
+        _close_exhausted(case)
+        probe_breaks(case)
+        probe_flatness(case)
     verdict = case.finished()
     if (i := np.flatnonzero(case.has_higher)).size:
         higher = problems[i].at(case.higher[i])

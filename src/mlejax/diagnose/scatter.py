@@ -1,7 +1,6 @@
 """Where to put further starts, knowing nothing about the model but one fit of it."""
 
 import numpy as np
-from scipy.linalg import lapack
 
 from mlejax.diagnose.verdict import Cause, Context, Verdict
 from mlejax.solve.charts import chart, moved
@@ -55,7 +54,10 @@ def scatter(
 def _correlated(covariance: np.ndarray, draws: np.ndarray) -> np.ndarray:
     unit = np.sqrt(np.diag(covariance))
     correlation = np.nan_to_num(covariance / unit / unit[:, None], posinf=0, neginf=0)
-    return draws @ np.nan_to_num(lapack.dpotrf(correlation + 1e-12 * np.eye(len(unit)))[0])
+    try:
+        return draws @ np.linalg.cholesky(correlation + 1e-12 * np.eye(len(unit))).T
+    except np.linalg.LinAlgError:  # the point was no maximum
+        return draws
 
 
 def _donors(problems: Problems, is_live: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
 from mlejax.diagnose.examine import diagnose
 from mlejax.diagnose.roughness import rounding_noise
@@ -26,6 +25,7 @@ _WORK = 8e9
 _OVERHEAD = 2e5  # of one evaluation, in the objective's units of cost
 _EVALUATIONS_PER_START = 30
 _SCREEN = 6
+_MANY_ROWS = 30  # for each parameter
 _ROUNDS = (9, 24, 24, 24)  # each follows only if the one before showed a rugged surface
 
 _FROM_START = "The start leads to a lower maximum"
@@ -125,19 +125,35 @@ def _looks_concave(problems: Problems, best: Point, x: np.ndarray) -> bool:
     plane = point.value + (point.gradient * (best.x - point.x)).sum(1)
     if (plane >= best.value - slack).all() and _are_definite(scaled):
         return True
-    # A regression with a scale is not concave, though it is in its coefficients and its log scale.
+    is_below = (point.value < best.value + slack).all()
+    return bool(is_below) and _is_concave_by_parts(problems, point, scaled)
+
+
+def _is_concave_by_parts(problems: Problems, point: Point, scaled: np.ndarray) -> bool:
+    """A regression with a scale is not concave, but is in its coefficients and in its log scale.
+
+    A distribution with a shape and a scale is concave in the log of each.
+    """
     path = chart(point.x, problems.lower, problems.upper, ~problems.held)
     is_scale = path.is_curved.any(0)
-    own = diagonal(point.information) * path.rate - point.gradient * path.bend
-    is_below = (point.value < best.value + slack).all()
-    if not is_below or is_scale.sum() != 1 or (own[:, is_scale] < 0).any():
-        return False
     others = np.flatnonzero(~is_scale & ~problems.held[0])
-    return others.size > 0 and _are_definite(scaled[:, others[:, None], others])
+    if is_scale.sum() != (1 if others.size else 2):
+        return False
+    pull = point.gradient * path.bend
+    is_fine = diagonal(point.information) * path.rate >= pull
+    # A dispersion levels off towards zero. With many rows, it is enough that it rises from there.
+    is_fine |= (
+        (pull > 0) & (problems.objective.rows >= _MANY_ROWS * len(is_scale)) & (others.size > 0)
+    )
+    return bool(is_fine[:, is_scale].all()) and _are_definite(scaled[:, others[:, None], others])
 
 
 def _are_definite(matrices: np.ndarray) -> bool:
-    return not any(lapack.dpotrf(matrix)[1] for matrix in matrices)
+    try:
+        np.linalg.cholesky(matrices)
+    except np.linalg.LinAlgError:
+        return False
+    return True
 
 
 def _climb(

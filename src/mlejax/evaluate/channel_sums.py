@@ -29,14 +29,16 @@ from mlejax.evaluate.designs import (
 )
 from mlejax.evaluate.devices import window_span
 from mlejax.evaluate.feeds import Block, opened
+from mlejax.evaluate.fusing import in_one_kernel
 from mlejax.evaluate.row_derivatives import pairs, positions
-from mlejax.evaluate.unrolling import elements, on_columns
+from mlejax.evaluate.unrolling import elements, is_elementwise, on_columns
 from mlejax.trace.channels import Channels
 from mlejax.trace.program import Program
 from mlejax.trace.rows import RowForm
 
 _WIDE = 32  # coefficients
 _TILE_VALUES = 2**15
+TILED_BLOCK = 8192  # rows. Tiles that hold only padding are skipped, so no block need be shorter.
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +73,14 @@ class Pass:
         return all(source.design is None or at is not None for source, at in owners)
 
     @cached_property
+    def tile(self) -> int:
+        """The rows that a CPU takes at once: all of a block, if a tile's sums would outweigh it."""
+        width = sum(math.prod(self.form.row.types[slot].shape) for slot in self.slots)
+        values = _TILE_VALUES * (2 if self.kind == "hessian" else 1)
+        tile = 2 ** int(math.log2(max(min(values / width, self.size / 16, 4096), 256)))
+        return self.size if self.size % tile or self.channels.edges[-1] > tile / 4 else tile
+
+    @cached_property
     def read(self) -> list[int]:
         """The columns that the row program reads other than through a design."""
         return [i for i, slot in enumerate(self.slots) if slot in self.channels.row.inputs]
@@ -86,13 +96,23 @@ def suits_blas(plan: Pass, columns: Sequence[np.ndarray]) -> bool:
 
 
 def row_results(
-    plan: Pass, values: Sequence[Any], given: dict[int, Any], weights: jax.Array, has_zeros: bool
+    plan: Pass,
+    values: Sequence[Any],
+    given: dict[int, Any],
+    weights: jax.Array,
+    has_zeros: bool,
+    on_cpu: bool = False,
 ) -> tuple[Any, list[Any], list[Any]]:
     """The rows' terms, slopes and entries of the matrix; and NaN in the first for bad data."""
     channels, count = plan.channels, len(values)
     others = channels.row.inputs[len(channels.sources) :]
     inputs = [e for slot in others for e in elements(given[slot], slot in plan.form.row_axes)]
-    results = [jnp.broadcast_to(r, (plan.size,)) for r in on_columns(plan.row, *values, *inputs)]
+    skipped = plan.kind == "slope"  # the term, and whatever only it needs
+    run = partial(on_columns, plan.row.section(plan.row.inputs, plan.row.outputs[skipped:]))
+    run = partial(in_one_kernel, run) if on_cpu and is_elementwise(plan.row) else run
+    results = [
+        jnp.broadcast_to(r, (plan.size,)) for r in [*[0.0] * skipped, *run(*values, *inputs)]
+    ]
     if has_zeros:
         results = [jnp.where(weights != 0, result, 0.0) for result in results]
     term, slopes, entries = results[0], results[1 : 1 + count], results[1 + count :]
@@ -129,10 +149,7 @@ def compiled_sums(
             return one(plan, block=block._replace(span=span), offset=0)
 
         return summed(window, 0, -(-length // plan.size))
-    width = sum(math.prod(plan.form.row.types[slot].shape) for slot in plan.slots)
-    values = _TILE_VALUES * (2 if plan.kind == "hessian" else 1)
-    tile = 2 ** int(math.log2(np.clip(values / width, 256, 4096)))
-    if not on_cpu or plan.size % tile or plan.channels.edges[-1] > tile / 4:
+    if (tile := plan.tile if on_cpu else plan.size) == plan.size:
         return one(plan, block=block, offset=0)
     first, stop = block.span[1] // tile, (block.span[2] + tile - 1) // tile
     return summed(
@@ -151,7 +168,9 @@ def _tile_sums(
     columns, weights = opened(block, plan.size, offset)
     given = dict(zip(plan.channels.fixed, [*fixed_links, *columns], strict=True))
     designs, values = _designs(plan, coefficients, fixed_links, columns)
-    term, slopes, entries = row_results(plan, values, given, weights, block.weights is not None)
+    term, slopes, entries = row_results(
+        plan, values, given, weights, block.weights is not None, on_cpu
+    )
     results = [0.0 if plan.kind == "slope" else total(term, weights, on_cpu)]
     results += [
         projected(d, slope, weights, on_cpu) for d, slope in zip(designs, slopes, strict=True)

@@ -3,7 +3,6 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -19,11 +18,21 @@ _lock = threading.RLock()
 
 
 class Style(NamedTuple):
-    """The edits that a kernel gets after it has been differentiated."""
+    """The edits that a kernel gets after it has been differentiated, and how it is compiled."""
 
     cure: bool = False
     fast_on: str | None = None  # a platform, if the work repays compiling all the faster functions
-    is_serial: bool = False  # we keep the cores busy ourselves, so XLA is not to split its loops
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+def compiler_options(platform: str, is_serial: bool) -> tuple[tuple[str, Any], ...]:
+    """A kernel `is_serial` if it is brief, or if we keep the cores busy ourselves."""
+    options = (
+        ("xla_cpu_prefer_vector_width", 512),  # else it uses half of a 512-bit register
+        ("xla_backend_optimization_level", 1),  # compiles in half the time, and is no slower
+        *[("xla_disable_hlo_passes", "cpu-parallel-task-assigner")] * is_serial,
+    )
+    return options if platform == "cpu" else ()
 
 
 def remembered(key: Hashable, make: Callable[[], T]) -> T:
@@ -47,24 +56,20 @@ def restyled(program: Program, style: Style) -> Program:
     return with_fast_functions(program, style.fast_on) if style.fast_on else program
 
 
-@cache
-def _accepts(name: str, value: Any) -> bool:
-    """XLA's options come and go, so each is tried first."""
-    try:
-        jax.jit(lambda: 0).lower().compile({name: value})
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
+def _jitted(function: Callable[..., Any], options: tuple[tuple[str, Any], ...]) -> Any:
+    """XLA's options come and go, so a kernel does without them if it is refused one."""
+    choices = [jax.jit(function, compiler_options=dict(options)), jax.jit(function)]
 
+    def call(*arguments: Any) -> Any:
+        try:
+            return choices[0](*arguments)
+        except jax.errors.JaxRuntimeError as error:
+            if not any(name in str(error) for name, _ in options):
+                raise
+        choices[0] = choices[1]
+        return choices[0](*arguments)
 
-def _compiler_options(style: Style) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if style.fast_on == "cpu" or style.is_serial:
-        options["xla_cpu_prefer_vector_width"] = 512  # else it uses half of a 512-bit register
-    if style.is_serial:
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-        options["xla_backend_optimization_level"] = 1  # compiles in half the time, and is no slower
-    return {name: value for name, value in options.items() if _accepts(name, value)}
+    return call
 
 
 def kernel(
@@ -88,7 +93,7 @@ def kernel(
             assert list(map(jnp.shape, arrays)) == shapes, "a kernel is right at one shape only"
             return combine(program(*arrays))
 
-        return jax.jit(run, compiler_options=_compiler_options(style))
+        return _jitted(run, style.options)
 
     def build() -> Callable[..., Any]:
         program, captured = flatten(trace(), keep_rules=False)

@@ -113,9 +113,9 @@ class ResidentFeed(Feed):
                 span = window_span(first, size, len(columns[0]), np)
                 yield Block(tuple(columns), weights, span)
 
-    def total(self, function: Callable[[Block], Any], lend: bool = False) -> np.ndarray:
+    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
         whole = (Block(tuple(p[:-1]), p[-1], np.array([0, 0, len(p[0])])) for p in self.pieces)
-        return _total(function, whole if lend else self.blocks(), _UNLIMITED)
+        return _total(function, whole if tile else self.blocks(), _UNLIMITED)
 
     def sample(self, count: int, rng: np.random.Generator) -> Feed:
         each = max(1, count // len(self.pieces))
@@ -175,7 +175,7 @@ class UploadFeed(Feed):
         while ahead:
             yield ahead.popleft().result()
 
-    def total(self, function: Callable[[Block], Any], lend: bool = False) -> np.ndarray:
+    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
         fits = len(self._resident) == len(self._places)
         return _total(function, self.blocks(), _UNLIMITED if fits else len(self.devices))
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -82,10 +82,13 @@ class Feed(ABC):
         """One pass over the rows, in order."""
 
     @abstractmethod
-    def total(self, function: Callable[[Block], Any], lend: bool = False) -> np.ndarray:
+    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
         """The sum of `function` over the blocks, the same whatever the number of cores.
 
-        With `lend`, host memory may come as `Lent` arrays.
+        It may be a JAX array that is still being computed.
+
+        A function that reads its blocks a `tile` of rows at a time may get them as `Lent` arrays,
+        in which tiles that hold no row of the span are left unset.
         """
 
     @abstractmethod
@@ -106,8 +109,14 @@ class HostFeed(Feed):
         self.columns, self.weights, self.block_rows = tuple(columns), weights, block_rows
         self.count, self.in_turn = len(columns[0]), in_turn
         self._starts = range(0, self.count, block_rows)
-        self._last = host_block(columns, weights, self._starts[-1], block_rows)
-        self._ends: dict[int, Block] = {}
+        self._ends: dict[tuple[int, int], Block] = {}
+
+    def in_blocks_of(self, rows: int) -> "HostFeed":
+        return HostFeed(self.columns, self.weights, rows, self.in_turn)
+
+    @cached_property
+    def _last(self) -> Block:
+        return host_block(self.columns, self.weights, self._starts[-1], self.block_rows)
 
     def _block(self, first: int) -> Block:
         if first == self._starts[-1]:
@@ -117,22 +126,25 @@ class HostFeed(Feed):
     def blocks(self) -> Iterator[Block]:
         return map(self._block, self._starts)
 
-    def _lent_block(self, first: int) -> Block:
-        if first in self._ends:
-            return self._ends[first]
-        block = self._block(first)
-        pairs = zip((*self.columns, self.weights), (*block.columns, block.weights), strict=True)
-        *columns, weights = (
-            None if whole is None else lent(whole, first, self.block_rows) or copied(part)
-            for whole, part in pairs
-        )
-        block = Block(tuple(columns), weights, block.span)
+    def _lent_block(self, tile: int, first: int) -> Block:
+        if (tile, first) in self._ends:
+            return self._ends[tile, first]
+        size = self.block_rows
+
+        def rows(array: np.ndarray) -> Lent:
+            return lent(array, first, size) or copied(array[first : first + size], size, tile)
+
+        weights = None if self.weights is None else rows(self.weights)
+        span = np.array([0, 0, min(size, self.count - first)])
+        block = Block(tuple(map(rows, self.columns)), weights, span)
         if first in (0, self._starts[-1]):
-            self._ends[first] = block
+            self._ends[tile, first] = block
         return block
 
-    def total(self, function: Callable[[Block], Any], lend: bool = False) -> np.ndarray:
-        block = self._lent_block if lend else self._block
+    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
+        block = partial(self._lent_block, tile) if tile else self._block
+        if len(self._starts) == 1:
+            return function(block(0))
         task = partial(sum_over, lambda first: function(block(first)))
         if self.in_turn or sum(column.size for column in self.columns) < _PARALLEL_FROM:
             return task(self._starts)

@@ -2,13 +2,20 @@
 
 import math
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from mlejax.evaluate.compiling import Style, kernel, packed, packed_lanes, signature
+from mlejax.evaluate.compiling import (
+    Style,
+    compiler_options,
+    kernel,
+    packed,
+    packed_lanes,
+    signature,
+)
 from mlejax.evaluate.derivatives import Summand, traced_derivatives
 from mlejax.trace.program import Program, bodies, flatten
 
@@ -16,6 +23,7 @@ HEAVY = 2e7  # above this cost, more compilation pays for itself
 _ASSUMED_LOOP_LENGTH = 30
 
 
+@lru_cache(64)
 def operations(program: Program) -> float:
     """A rough count of the arithmetic in one run of `program`."""
     total = 0.0
@@ -47,6 +55,7 @@ class Kernels:
     ) -> None:
         self.summand, self.key, self.width, self.cost = summand, key, width, cost
         self.fast_on = platform if cost > HEAVY else "any"
+        self.options = compiler_options(platform, is_serial=cost <= HEAVY)
         self._made: dict[Hashable, Callable[..., Any]] = {}
         self.lanes, self._has_hessian = lanes, False
 
@@ -68,7 +77,10 @@ class Kernels:
             )
             key = self.key and (self.key, name)
             self._made[name] = kernel(
-                key, trace, Style(cure, self.fast_on), packed_lanes if self.lanes else packed
+                key,
+                trace,
+                Style(cure, self.fast_on, self.options),
+                packed_lanes if self.lanes else packed,
             )
             self._has_hessian |= kind == "hessian"
         return self._made[name](x, basis, *arrays)

@@ -38,10 +38,11 @@ def lent(array: np.ndarray, first: int, count: int) -> Lent | None:
     return Lent(array.reshape(-1)[start:stop], np.int64(skip), array.shape[1:])
 
 
-def copied(rows: np.ndarray) -> Lent:
-    """A copy of `rows` in the same form, so that the same kernel can take it."""
-    memory = aligned_empty((rows.size + _BOUNDARY // rows.itemsize,), rows.dtype)
-    memory[: rows.size].reshape(rows.shape)[...] = rows
+def copied(rows: np.ndarray, count: int, tile: int) -> Lent:
+    """`rows` in the same form, with room for `count`. The last is repeated to fill its `tile`."""
+    memory = aligned_empty((count * rows[0].size + _BOUNDARY // rows.itemsize,), rows.dtype)
+    padded = memory[: count * rows[0].size].reshape(count, *rows.shape[1:])
+    padded[: len(rows)], padded[len(rows) : -(-len(rows) // tile) * tile] = rows, rows[-1]
     return Lent(memory, np.int64(0), rows.shape[1:])
 
 

@@ -58,14 +58,26 @@ class Objective(ABC):
         side = 0 if kind in ("gradient", "slope") else size
         width = 1 + size + side * side
         sums = self.sums(kind, x, datasets, basis, self.needs_cure)[:, :width]
-        spoiled = np.flatnonzero(np.isfinite(sums[:, 0]) & np.isnan(sums).any(1))
-        if spoiled.size and not self.needs_cure:
-            along = None if basis is None else basis[spoiled]
-            sums[spoiled] = self.sums(kind, x[spoiled], datasets[spoiled], along, True)[:, :width]
-            self.needs_cure = spoiled.size == count and bool(np.isfinite(sums).all())
+        if not self.needs_cure and np.isnan(sums).any():
+            self._cure(sums, kind, x, datasets, basis)
         matrix = sums[:, 1 + size :].reshape(count, side, side)
         matrix = (matrix + matrix.swapaxes(1, 2)) * (-0.5 if kind == "hessian" else 0.5)
         return Point(x, sums[:, 0], sums[:, 1 : 1 + size], matrix)
+
+    def _cure(
+        self,
+        sums: np.ndarray,
+        kind: str,
+        x: np.ndarray,
+        datasets: np.ndarray,
+        basis: np.ndarray | None,
+    ) -> None:
+        """Take the `sums` again, in place, wherever only the derivatives are NaN."""
+        count, width = sums.shape
+        if (spoiled := np.flatnonzero(np.isfinite(sums[:, 0]) & np.isnan(sums).any(1))).size:
+            along = None if basis is None else basis[spoiled]
+            sums[spoiled] = self.sums(kind, x[spoiled], datasets[spoiled], along, True)[:, :width]
+            self.needs_cure = spoiled.size == count and bool(np.isfinite(sums).all())
 
 
 class OuterProduct(Objective):

@@ -10,7 +10,6 @@ import numpy as np
 
 from mlejax.evaluate.blocks import BlockObjective
 from mlejax.evaluate.channel_sums import Pass, row_results
-from mlejax.evaluate.compiling import Style
 from mlejax.evaluate.feeds import Block, HostFeed, host_block, opened
 from mlejax.evaluate.objective import Objective
 from mlejax.evaluate.predictors import PredictorObjective
@@ -84,12 +83,10 @@ def _factored_plan(objective: PredictorObjective) -> Pass | None:
 def _factored(objective: PredictorObjective, plan: Pass, x: np.ndarray) -> Iterator[Scores]:
     feed, edges, cure = objective.feed, plan.channels.edges, objective.needs_cure
     assert isinstance(feed, HostFeed)
-    coefficients, jacobian = objective.chain(x, np.zeros(edges[-1]), cure)[:2]
+    coefficients, jacobian = objective.coefficients(x, cure)
     parts = [coefficients[a:b] for a, b in pairwise(edges)]
     links, used = objective.fixed_links, {at for at in plan.matrices if at is not None}
-    kernel = partial(
-        objective.call_compiled, ("slopes", plan.size), partial(_slopes, plan), Style(cure), tuple
-    )
+    kernel = objective.compiled(("slopes", plan.size), partial(_slopes, plan), cure)
 
     def slopes_from(first: int) -> np.ndarray:
         block = host_block(feed.columns, feed.weights, first, plan.size)
@@ -106,7 +103,6 @@ def _factored(objective: PredictorObjective, plan: Pass, x: np.ndarray) -> Itera
     )
     most = (_VIEWED_VALUES if is_viewed else _COPIED_VALUES) // edges[-1]
     step, apply = plan.size * max(1, most // plan.size), map if feed.in_turn else in_parallel
-    is_direct = np.array_equal(jacobian, np.eye(len(x)))
     for first in range(0, feed.count, step):
         rows = slice(first, min(first + step, feed.count))
         slopes = np.concatenate(list(apply(slopes_from, range(first, rows.stop, plan.size))), 1)
@@ -114,7 +110,7 @@ def _factored(objective: PredictorObjective, plan: Pass, x: np.ndarray) -> Itera
         designs = [ones if at is None else feed.columns[at][rows] for at in plan.matrices]
         factors = [(s, d.reshape(len(ones), -1)) for s, d in zip(slopes, designs, strict=True)]
         weights = ones if feed.weights is None else feed.weights[rows]
-        yield Scores(weights, factors, None if is_direct else jacobian)
+        yield Scores(weights, factors, jacobian)
 
 
 def _slopes(

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.evaluate.chain import chain_rule
 from mlejax.evaluate.channel_sums import Pass
 from mlejax.evaluate.compiling import Style, restyled
 from mlejax.evaluate.lanes import Derivatives, LaneForm, Lanes
-from mlejax.evaluate.predictors import chain_rule
 from mlejax.evaluate.row_derivatives import MOST_SCALARS, pairs
 from mlejax.evaluate.row_terms import channel_derivatives
 from mlejax.evaluate.unrolling import LARGEST_UNROLLED, TooLarge, elements, on_columns

@@ -41,8 +41,8 @@ class StreamFeed(Feed):
     def blocks(self) -> Iterator[Block]:
         return (block for feed in self._feeds() for block in feed.blocks())
 
-    def total(self, function: Callable[[Block], Any], lend: bool = False) -> np.ndarray:
-        return sum((feed.total(function, lend) for feed in self._feeds()), np.zeros(()))
+    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
+        return sum((feed.total(function, tile) for feed in self._feeds()), np.zeros(()))
 
     def sample(self, count: int, rng: np.random.Generator) -> Feed:
         return self._reservoir.sample(min(count, self._reservoir.count), rng)
@@ -131,8 +131,8 @@ class ProcessFeed(Feed):
     def blocks(self) -> Iterator[Block]:
         return self.local.blocks()
 
-    def total(self, function: Callable[[Block], Any], lend: bool = False) -> np.ndarray:
-        return from_all_processes(self.local.total(function, lend)).sum(0)
+    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
+        return from_all_processes(self.local.total(function, tile)).sum(0)
 
     def sample(self, count: int, rng: np.random.Generator) -> Feed:
         # Processes draw unequal numbers of rows, and `rng` must stay the same in all of them.

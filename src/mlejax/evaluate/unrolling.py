@@ -70,7 +70,7 @@ def _pad(x: np.ndarray, fill: np.ndarray, padding_config: Any, **_: Any) -> np.n
 
 
 # These only rearrange elements, so NumPy can do them on the elements' slot numbers.
-_REARRANGEMENTS: dict[str, Callable[..., Any]] = {
+REARRANGEMENTS: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
     "copy": lambda x: x,
@@ -142,8 +142,8 @@ class _Graph(Builder):
         if any(isinstance(operand, int) for operand in operands):
             if op.name != "gather":
                 raise TooLarge
-        elif op.name in _REARRANGEMENTS:
-            result = _REARRANGEMENTS[op.name](*operands, **op.params)
+        elif op.name in REARRANGEMENTS:
+            result = REARRANGEMENTS[op.name](*operands, **op.params)
             return result if isinstance(result, list) else [result]
         elif op.name in ELEMENTWISE:
             return [_each(lambda *slots: self.elementwise(op, slots, dtype), *operands)]

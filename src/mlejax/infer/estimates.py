@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
 
 from mlejax.declare.layout import Layout
 from mlejax.diagnose.verdict import Cause, Verdict
@@ -182,4 +182,4 @@ def normal_quantile(level: float) -> float:
     """The z such that a standard normal lies within ±z with probability `level`."""
     if not isinstance(level, float | np.floating) or not 0 < level < 1:
         raise InputError(f"`level` must lie between 0 and 1, such as 0.95, not {level!r}.")
-    return float(ndtri(0.5 + level / 2))
+    return -NormalDist().inv_cdf((1 - level) / 2)

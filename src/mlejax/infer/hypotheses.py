@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc, ndtr
+import scipy
 
 from mlejax.errors import InputError
 from mlejax.infer.covariance import inverse, meat
@@ -55,8 +55,10 @@ def _concluded(
     name: str, statistic: np.ndarray, df: np.ndarray, bounds: np.ndarray, is_single: bool
 ) -> ChiSquaredTest:
     """`bounds` counts the restricted parameters that lie on the edge of their range."""
-    pvalue = chdtrc(df, statistic)
-    fewer = np.where(df > 1, chdtrc(np.maximum(df - 1, 1), statistic), statistic < 1e-9)
+    pvalue = scipy.special.chdtrc(df, statistic)
+    fewer = np.where(
+        df > 1, scipy.special.chdtrc(np.maximum(df - 1, 1), statistic), statistic < 1e-9
+    )
     pvalue = np.where(bounds == 1, (pvalue + fewer) / 2, pvalue)
     note = ("", _ONE_BOUND, _SEVERAL_BOUNDS)[min(2, int(bounds.max()))]
     if is_single:
@@ -214,4 +216,4 @@ def vuong(differences: np.ndarray, weights: np.ndarray, allowance: float) -> Vuo
     if not spread > 1e-6:
         raise InputError("The two fits give every row the same likelihood, so neither is closer.")
     statistic = float((total - allowance) / spread)
-    return VuongTest(statistic, float(2 * ndtr(-abs(statistic))))
+    return VuongTest(statistic, float(2 * scipy.special.ndtr(-abs(statistic))))

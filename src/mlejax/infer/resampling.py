@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, ndtri
+import scipy
 
 from mlejax.infer.estimates import Estimates
 from mlejax.infer.meats import cluster_totals
@@ -89,9 +89,9 @@ def acceleration(changes: np.ndarray, copies: np.ndarray) -> np.ndarray:
 def bca_limits(values: np.ndarray, estimate: np.ndarray, skew: np.ndarray, z: float) -> np.ndarray:
     """(natural values, 2): percentiles of the draws, moved for their bias and skewness."""
     below = ((values < estimate).sum(0) + (values == estimate).sum(0) / 2) / len(values)
-    bias = ndtri(below.clip(0.5 / len(values), 1 - 0.5 / len(values)))[:, None]
+    bias = scipy.special.ndtri(below.clip(0.5 / len(values), 1 - 0.5 / len(values)))[:, None]
     shifted = bias + np.array([-z, z])
-    shares = ndtr(bias + shifted / np.maximum(1 - skew[:, None] * shifted, 1e-9))
+    shares = scipy.special.ndtr(bias + shifted / np.maximum(1 - skew[:, None] * shifted, 1e-9))
     return np.array(
         [
             np.quantile(own, share) if np.isfinite(share).all() else np.full(2, np.nan)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import roots_hermitenorm
+import scipy
 
 from mlejax.integrate.factors import Small, small
 from mlejax.integrate.grouping import Grouping
@@ -77,7 +77,7 @@ def group_integrals(
 
 def hermite_rule(points: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     """A product rule's nodes, and the logs of its weights over the standard normal kernel."""
-    nodes, weights = roots_hermitenorm(points)
+    nodes, weights = scipy.special.roots_hermitenorm(points)
     log_weights = np.log(weights / weights.sum()) + nodes**2 / 2
     chosen = np.array(list(product(range(points), repeat=size)))
     return nodes[chosen], log_weights[chosen].sum(1)

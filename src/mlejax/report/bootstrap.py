@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtr
+import scipy
 
 from mlejax.diagnose.verdict import KINDS
 from mlejax.errors import FitWarning, InputError
@@ -85,7 +85,7 @@ class Bootstrap(Shown):
     def _limits(self, level: float, method: str) -> np.ndarray:
         z = normal_quantile(level)
         if method == "percentile":
-            return np.quantile(self._valid, ndtr([-z, z]), axis=0).T
+            return np.quantile(self._valid, scipy.special.ndtr([-z, z]), axis=0).T
         if str(method).lower() == "bca":
             return bca_limits(self._valid, self._estimates.brief.values[0], self._acceleration(), z)
         raise InputError(f'`method` must be "percentile" or "bca", not {method!r}.')

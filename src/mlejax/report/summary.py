@@ -1,5 +1,6 @@
 """A summary that prints as text in a terminal and as HTML in a notebook."""
 
+import math
 import re
 import textwrap
 from collections.abc import Sequence
@@ -7,7 +8,6 @@ from dataclasses import dataclass
 from html import escape
 
 import numpy as np
-from scipy.special import ndtr
 
 _WIDTH = 88
 _MOST_ROWS = 200
@@ -140,7 +140,7 @@ def wald_columns(
 ) -> dict[str, np.ndarray]:
     """The columns of a coefficient table."""
     z = values / np.where(errors > 0, errors, np.nan)
-    tests = {"z": z, "pvalue": 2 * ndtr(-np.abs(z))}
+    tests = {"z": z, "pvalue": np.vectorize(math.erfc, [float])(np.abs(z) / math.sqrt(2))}
     return {
         "estimate": values,
         "se": errors,

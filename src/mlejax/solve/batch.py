@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.evaluate.compiling import Style, kernel, signature
+from mlejax.evaluate.compiling import Style, compiler_options, kernel, signature
 from mlejax.evaluate.kernels import Kernels
 from mlejax.evaluate.lanes import LaneForm, Lanes
 from mlejax.evaluate.lending import aligned_empty
@@ -92,15 +92,13 @@ class LaneObjective(Objective):
         lanes = min(self.lanes, room)
         groups = -(-len(datasets) // lanes)
         data = self.form.map_own(partial(_in_room, room), self.supply(datasets, groups * lanes))
-        if table.shape[1] < room:  # the spare lanes have nothing to do
-            spare = np.full((len(table), room - table.shape[1]), float(Status.GIVEN_UP))
-            table = np.concatenate([table, spare], axis=1)
+        table = _table_in_room(table, room, groups * lanes)
         arguments = table, self._placed(data, device), self.rules, np.array([groups, stragglers])
         name = signature(arguments), self.needs_cure
         if name not in self._solvers:
             solver = partial(_solve, self.form, lanes, self.needs_cure)
             key = self.form.key and (self.form.key, "lockstep", self.form.rows, lanes, name)
-            style = Style(is_serial=self.form.platform == "cpu")
+            style = Style(options=compiler_options(self.form.platform, is_serial=True))
             self._solvers[name] = kernel(key, partial(jax.make_jaxpr(solver), *arguments), style)
         brief, rest, derivatives = self._solvers[name](*arguments)
         return Chunk(datasets, np.asarray(brief)[:, : len(datasets)], rest, derivatives)
@@ -166,6 +164,15 @@ def _in_room(room: int, array: Any) -> Any:
         return array
     roomy = aligned_empty((room, *array.shape[1:]), array.dtype)
     roomy[: len(array)] = array
+    return roomy
+
+
+def _table_in_room(table: np.ndarray, room: int, used: int) -> np.ndarray:
+    """`table` with `room` for more lanes. Spare ones among those `used` have nothing to do."""
+    if table.shape[1] == room:
+        return table
+    roomy = aligned_empty((len(table), room), float)
+    roomy[:, : table.shape[1]], roomy[:, table.shape[1] : used] = table, Status.GIVEN_UP
     return roomy
 
 

@@ -55,8 +55,8 @@ def stationary(problems: Problems, point: Point, tol: np.ndarray | float) -> Cer
     model = quadratic(problems, point, free, own_scale(point))
     margin = np.minimum(point.x - problems.lower, problems.upper - point.x)
     is_inside = (np.abs(model.step(model.newton)) <= 0.1 * margin).all(1)
-    is_small = model.decrement <= np.maximum(tol, reachable(0.0, point, free))
-    is_resolved = resolution(point, free) < BLURRED
+    blur = resolution(point, free)
+    is_small, is_resolved = model.decrement <= np.maximum(tol, reachable(0.0, blur)), blur < BLURRED
     is_regular = model.is_concave & is_inside & is_small & is_resolved & np.isfinite(point.value)
     return Certificate(is_regular, free, model, np.zeros(len(free)))
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse.linalg import LinearOperator, cg
+import scipy
 
 from mlejax.evaluate.objective import Point
 from mlejax.solve.first_order import Unconstrained, lbfgs, line_search
@@ -75,8 +75,10 @@ def _newton_step(
     product: Product, gradient: np.ndarray, unit: np.ndarray
 ) -> tuple[np.ndarray, float, bool]:
     """The step, its decrement, and whether conjugate gradients converged."""
-    information = LinearOperator((len(unit), len(unit)), product, dtype=float)
-    solved, failed = cg(information, gradient * unit, rtol=1e-3, maxiter=_INNER_ITERATIONS)
+    information = scipy.sparse.linalg.LinearOperator((len(unit), len(unit)), product, dtype=float)
+    solved, failed = scipy.sparse.linalg.cg(
+        information, gradient * unit, rtol=1e-3, maxiter=_INNER_ITERATIONS
+    )
     return (solved * unit)[None], float(gradient * unit @ solved), not failed
 
 

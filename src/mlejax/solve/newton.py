@@ -8,10 +8,11 @@ from mlejax.evaluate.objective import Point
 from mlejax.solve.charts import DAMPING, SHORT_STEP, Chart, chart, moved
 from mlejax.solve.problem import EPSILON, Ending, Problems, Settings, Solution, put, take
 from mlejax.solve.quadratic import Quadratic, diagonal, quadratic
-from mlejax.solve.steps import faint_gain, resolution, try_step
+from mlejax.solve.steps import Trial, faint_gain, resolution, try_step
 
 RUNAWAY = 1e25  # no log-likelihood is this large
 _TRIALS = 60
+_STREAK = 3  # of steps that fall short, after which they are lengthened
 _STALEST = 1e6  # how far a remembered scale may exceed the present one
 
 
@@ -34,8 +35,9 @@ def pressed(problems: Problems, point: Point) -> np.ndarray:
     return (slope > 0) | ((slope == 0) & (outward != 0) & (diagonal(point.information) >= 0))
 
 
-def reachable(tol: float, point: Point, free: np.ndarray) -> np.ndarray:
-    return np.clip(10 * resolution(point, free), tol, max(tol, 1e-3))
+def reachable(tol: float, blur: np.ndarray) -> np.ndarray:
+    """The decrement to settle for, given the `resolution`."""
+    return np.minimum(np.maximum(10 * blur, tol), max(tol, 1e-3))
 
 
 def newton(
@@ -80,7 +82,8 @@ def newton(
         point, decrement = state.point, state.decrement
         settings.report(point.x, point.value, decrement, problems.objective.method)
         is_polished = (decrement < 1e-19) | (decrement > 1e-3 * previous) | (not settings.polish)
-        is_small = decrement < reachable(settings.tol, point, free)
+        blur = resolution(point, free)
+        is_small = decrement < reachable(settings.tol, blur)
         done = is_small & is_polished & ~model.is_saddle
         if enough is not None:
             done |= model.is_concave & (point.value + 10 * decrement + 1e-3 < enough[alive])
@@ -90,7 +93,7 @@ def newton(
             offset = point.x - known.x
             ending[((offset @ known.information[0]) * offset).sum(1) < 1] = Ending.KNOWN
         # A peak narrower than the spacing of float64 cannot be followed any further.
-        ending[resolution(point, free) > 1e4 * (1 + np.abs(point.value))] = Ending.STALLED
+        ending[blur > 1e4 * (1 + np.abs(point.value))] = Ending.STALLED
         ending[point.value > RUNAWAY] = Ending.RUNAWAY
         if (ending < 0).any():
             stalled = _advance(problems, state, path, model, np.flatnonzero(ending < 0), iteration)
@@ -118,7 +121,7 @@ def _modelled(problems: Problems, state: _State) -> tuple[_State, np.ndarray, Ch
     scale = np.sqrt(np.maximum(curvature, slope**2 / (100 + 4 * np.abs(point.value[:, None]))))
     present = np.maximum(scale, 1e-150)
     remembered = np.where(state.was_curved == path.is_curved, state.scale, 0.0)
-    scale = np.where(scale > 0, np.clip(remembered, scale, _STALEST * scale), remembered)
+    scale = np.where(scale > 0, remembered.clip(scale, _STALEST * scale), remembered)
     usable = np.where(
         (scale > 1e-150) & (scale < np.inf), scale, path.rate / np.maximum(np.abs(x), 1.0)
     )
@@ -149,21 +152,21 @@ def _advance(
 ) -> np.ndarray:
     """Give the problems `i` one accepted step, in place. Returns those that found none."""
     stalled = []
-    first_radius = np.sqrt(1 + np.minimum(state.decrement, np.abs(state.point.value)))
-    np.copyto(state.radius, first_radius, where=np.isinf(state.radius) & ~model.is_concave)
+    if (needs_radius := np.isinf(state.radius) & ~model.is_concave).any():
+        first_radius = np.sqrt(1 + np.minimum(state.decrement, np.abs(state.point.value)))
+        state.radius[needs_radius] = first_radius[needs_radius]
     lost_in_noise = np.zeros(len(state.radius), int)
     for _ in range(_TRIALS):
-        here, along = take(state.point, i), take(path, i)
-        trial = try_step(problems[i], here, take(model, i), along, state.radius[i])
-        state.radius[i] = trial.radius
-        if (took := trial.is_accepted).any():
-            a, step = i[took], trial.step[took]
-            state.streak[a] = (state.streak[a] + 1) * trial.falls_short[took]
-            relative = np.abs(trial.point.x - here.x) / np.minimum(along.below, along.above)
-            state.is_close[a] = (trial.is_newton & ~(relative > SHORT_STEP).any(1))[took]
-            put(state.point, a, take(trial.point, took))
-            _extrapolate(problems, state, a, take(here, took), take(along, took), step)
-            _snap(problems, state, a, along.bend[took] * step < -0.3, iteration)
+        own = slice(None) if len(i) == len(lost_in_noise) else i  # which copies nothing
+        here, along = take(state.point, i), take(path, own)
+        trial = try_step(problems[own], here, take(model, own), along, state.radius[own])
+        state.radius[own], took = trial.radius, trial.is_accepted
+        if took.all():
+            _accept(problems, state, i, here, along, trial, iteration)
+            return np.concatenate([*stalled, i[:0]])
+        if took.any():
+            taken = (take(record, took) for record in (here, along, trial))
+            _accept(problems, state, i[took], *taken, iteration)
         lost_in_noise[i] += trial.is_faint
         is_hopeless = (trial.point.x == here.x).all(1) | (lost_in_noise[i] > 3)
         stalled.append(i[~took & is_hopeless])
@@ -171,6 +174,24 @@ def _advance(
         if not i.size:
             break
     return np.concatenate([*stalled, i])
+
+
+def _accept(
+    problems: Problems,
+    state: _State,
+    i: np.ndarray,
+    before: Point,
+    path: Chart,
+    trial: Trial,
+    iteration: int,
+) -> None:
+    state.streak[i] = streak = (state.streak[i] + 1) * trial.falls_short
+    is_long = np.abs(trial.point.x - before.x) > SHORT_STEP * np.minimum(path.below, path.above)
+    state.is_close[i] = trial.is_newton & ~is_long.any(1)
+    put(state.point, i, trial.point)
+    if streak.max() >= _STREAK:
+        _extrapolate(problems, state, i, before, path, trial.step)
+    _snap(problems, state, i, path.bend * trial.step < -0.3, iteration)
 
 
 def _extrapolate(
@@ -182,7 +203,7 @@ def _extrapolate(
         rate = chart(point.x, problems.lower, problems.upper, path.is_curved[k]).rate
         return (point.gradient * rate * step[k]).sum(1)
 
-    k, multiple = np.flatnonzero(state.streak[i] >= 3), np.ones(len(i))
+    k, multiple = np.flatnonzero(state.streak[i] >= _STREAK), np.ones(len(i))
     for _ in range(30):
         if not k.size:
             return

@@ -15,8 +15,7 @@ EPSILON = float(np.finfo(np.float64).eps)
 
 def take(batch: Batch, index: Any) -> Batch:
     """Some of the problems in a record whose fields all have the batch axis first."""
-    fields = (take(field, index) if isinstance(field, tuple) else field[index] for field in batch)
-    return type(batch)(*fields)
+    return type(batch)(*[take(f, index) if isinstance(f, tuple) else f[index] for f in batch])
 
 
 def put(batch: Batch, index: Any, part: Batch) -> None:
@@ -56,7 +55,10 @@ class Problems:
         """
         point = self.objective.evaluate(x, self.datasets, kind, basis)
         gradient, matrix = point.gradient, point.information
-        if basis is None and self.held.any() and not np.isfinite(gradient.sum() + matrix.sum()):
+        is_finite = np.isfinite(gradient.sum() + matrix.sum())
+        if is_finite and np.isfinite(point.value.sum()):
+            return point
+        if basis is None and self.held.any() and not is_finite:
             gradient = np.where(self.held, 0.0, gradient)
             if matrix.size:
                 matrix = np.where(self.held[:, None] | self.held[:, :, None], 0.0, matrix)

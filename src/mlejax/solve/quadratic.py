@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
 from mlejax.evaluate.objective import Point
 from mlejax.solve.charts import Chart
@@ -50,7 +49,7 @@ class Quadratic(NamedTuple):
 
 
 def diagonal(matrices: np.ndarray) -> np.ndarray:
-    return np.diagonal(matrices, axis1=1, axis2=2)
+    return matrices.diagonal(0, 1, 2)
 
 
 def transposed(matrices: np.ndarray) -> np.ndarray:
@@ -72,12 +71,15 @@ def quadratic(
     gradient = point.gradient * reach
     extra = np.where(free, (damping * unit - gradient * bend) * unit, 1.0)
     matrix = point.information * reach[:, None] * reach[:, :, None]
-    size = free.shape[1]
-    matrix[:, range(size), range(size)] += extra
-    curvatures, basis = _diagonalised(np.nan_to_num(matrix, posinf=1e150, neginf=-1e150))
+    np.einsum("ijj->ij", matrix)[:] += extra
+    if not np.isfinite(matrix).all():
+        matrix = np.nan_to_num(matrix, posinf=1e150, neginf=-1e150)
+    curvatures, basis = _diagonalised(matrix)
     slopes = (gradient[:, None] @ basis)[:, 0]
-    is_refined = np.zeros(len(free), bool)
-    largest = np.abs(curvatures).max(1, keepdims=True)
+    is_refined, sizes = np.zeros(len(free), bool), np.abs(curvatures)
+    largest = sizes.max(1, keepdims=True)
+    if not (is_weak := sizes < ILL_CONDITIONED * largest + _NULL * 2).any():
+        return Quadratic(basis * unit[:, :, None], curvatures, slopes, is_weak, is_refined)
     for _ in range(2):
         share = np.abs(curvatures) / largest
         i = np.flatnonzero(share.min(1) < ILL_CONDITIONED)
@@ -107,10 +109,23 @@ def _diagonalised(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.linalg.eigh(matrices)
     values, bases = np.ones(matrices.shape[:2]), np.empty_like(matrices)
     for i, matrix in enumerate(matrices):
-        factor, failed = lapack.dpotrf(matrix, clean=True)
-        inverse = factor if failed else lapack.dtrtri(factor)[0]
-        if failed or np.sum(inverse**2) * np.abs(matrix).sum(1).max() * ILL_CONDITIONED > 1:
-            values[i], bases[i] = np.linalg.eigh(matrix)
+        try:
+            inverse = _inverse_of_lower(np.linalg.cholesky(matrix))
+        except np.linalg.LinAlgError:
+            inverse = np.full(matrix.shape, np.inf)
+        if np.sum(inverse**2) * np.abs(matrix).sum(1).max() * ILL_CONDITIONED <= 1:
+            bases[i] = inverse.T
         else:
-            bases[i] = inverse
+            values[i], bases[i] = np.linalg.eigh(matrix)
     return values, bases
+
+
+def _inverse_of_lower(factor: np.ndarray) -> np.ndarray:
+    """By halves, in NumPy: SciPy's LAPACK is slow to import and has a thread pool of its own."""
+    half, inverse = len(factor) // 2, np.zeros_like(factor)
+    if half < 16:
+        return np.linalg.inv(factor)
+    first = inverse[:half, :half] = _inverse_of_lower(factor[:half, :half])
+    second = inverse[half:, half:] = _inverse_of_lower(factor[half:, half:])
+    inverse[half:, :half] = -second @ factor[half:, :half] @ first
+    return inverse

@@ -36,7 +36,6 @@ class _Plan(NamedTuple):
 
 class _Arrival(NamedTuple):
     point: Point
-    slopes: np.ndarray  # along the model's directions
     is_corrected: np.ndarray
 
 
@@ -56,9 +55,13 @@ def try_step(
     plan = _planned(problems, here, model, path, radius)
     arrival = _follow_valley(problems, here, model, path, plan)
     gain, predicted = arrival.point.value - here.value, plan.predicted
-    is_faint = predicted < np.maximum(faint_gain(here), 10 * plan.noise)
-    is_credible = _is_credible(here, model, plan, arrival)
-    is_accepted = np.where(is_faint, is_credible, gain > 1e-3 * predicted)
+    faint = faint_gain(here)
+    is_faint, is_accepted = predicted < np.maximum(faint, 10 * plan.noise), gain > 1e-3 * predicted
+    if is_faint.any():
+        slopes = _slopes(problems, arrival.point, model, path)
+        is_accepted = np.where(
+            is_faint, _is_credible(here, model, plan, arrival, slopes), is_accepted
+        )
     is_accepted &= (arrival.point.x != here.x).any(1)
     return Trial(
         arrival.point,
@@ -66,7 +69,7 @@ def try_step(
         is_accepted,
         plan.is_newton,
         falls_short=plan.is_full & (gain > 1.15 * predicted),
-        is_faint=(is_faint & (np.abs(gain) < faint_gain(here))) | ~(predicted > 1e-30),
+        is_faint=(is_faint & (np.abs(gain) < faint)) | ~(predicted > 1e-30),
         radius=_next_radius(radius, plan, gain, is_accepted),
     )
 
@@ -81,7 +84,7 @@ def _planned(
     is_full = predicted > 0.4999 * model.decrement
     noise = 20 * EPSILON * np.abs(here.value)
     noise += 2 * np.sqrt(np.minimum(resolution(here, ~problems.held), 1e-3))
-    length = np.linalg.norm(u, axis=1)
+    length = np.sqrt((u**2).sum(1))
     return _Plan(u, length, predicted, is_full, model.is_concave & is_full, noise)
 
 
@@ -90,9 +93,11 @@ def _follow_valley(
 ) -> _Arrival:
     """Take the step. Where it leaves a curved valley, the slope that it meets leads back."""
     point = problems.at(moved(here.x, path, model.step(plan.u)))
-    slopes = _slopes(problems, point, model, path)
+    is_corrected = np.zeros(len(plan.u), bool)
+    if (point.value - here.value >= 0.75 * plan.predicted).all():
+        return _Arrival(point, is_corrected)
+    slopes, bent = _slopes(problems, point, model, path), plan.u.copy()
     stiffness = np.abs(model.curvatures) + (100 * plan.predicted / plan.length**2)[:, None]
-    is_corrected, bent = np.zeros(len(plan.u), bool), plan.u.copy()
     # Keeping the best of several tries would climb the rounding errors, if they are all there is.
     is_clear = (plan.predicted > 100 * plan.noise) & (model.decrement > faint_gain(here))
     k = np.flatnonzero(is_clear & (point.value > -np.inf))
@@ -109,20 +114,22 @@ def _follow_valley(
         k = k[is_better]
         put(point, k, take(other, is_better))
         slopes, is_corrected[k] = _slopes(problems, point, model, path), True
-    return _Arrival(point, slopes, is_corrected)
+    return _Arrival(point, is_corrected)
 
 
-def _is_credible(here: Point, model: Quadratic, plan: _Plan, arrival: _Arrival) -> np.ndarray:
+def _is_credible(
+    here: Point, model: Quadratic, plan: _Plan, arrival: _Arrival, slopes: np.ndarray
+) -> np.ndarray:
     """A faint gain is believed only if the slopes at both ends bear it out."""
     gain, predicted, noise = arrival.point.value - here.value, plan.predicted, plan.noise
-    trapezium = ((model.slopes + arrival.slopes) * plan.u).sum(1) / 2
+    trapezium = ((model.slopes + slopes) * plan.u).sum(1) / 2
     expected = np.where(arrival.is_corrected, predicted, trapezium)
     slack = np.where(arrival.is_corrected, 0.8, 0.35) * predicted + noise
     agrees = np.abs(gain - expected) < slack
     agrees &= (expected > 0.05 * predicted) & (expected < 2.5 * predicted)
     agrees &= (predicted > noise) | plan.is_newton
     # Where the value says nothing at all, a Newton step proves itself by killing the slope.
-    left = model._replace(slopes=arrival.slopes).decrement
+    left = model._replace(slopes=slopes).decrement
     contracts = plan.is_newton & (left < 0.02 * model.decrement + 3 * noise**2)
     return agrees | (contracts & (np.abs(gain) < faint_gain(here) + 5 * noise))
 
@@ -145,6 +152,9 @@ def _slopes(problems: Problems, point: Point, model: Quadratic, path: Chart) -> 
 
 def _within(model: Quadratic, radius: np.ndarray) -> np.ndarray:
     """The best step no longer than about `radius`."""
+    newton = model.newton
+    if ((model.curvatures > 0) & ((newton**2).sum(1) < radius**2)[:, None]).all():
+        return newton
     # Negative curvature counts as positive, which steers clear of spikes, until the slope runs out.
     is_saddle = (model.is_saddle & (model.decrement < 1e-2))[:, None]
     least = model.curvatures.min(1, keepdims=True)

@@ -73,7 +73,7 @@ def capture(
         )
     paths, structure = jax.tree_util.tree_flatten_with_path(dict(data))
     leaves = [leaf for _, leaf in paths]
-    traced = [i for i, leaf in enumerate(leaves) if _is_array(leaf)]
+    traced = [i for i, leaf in enumerate(leaves) if is_array(leaf)]
     labels = tuple(paths[i][0][0].key + jax.tree_util.keystr(paths[i][0][1:]) for i in traced)
     is_shared = tuple(paths[i][0][0].key in shared for i in traced)
     arrays = [leaves[i] for i in traced]
@@ -98,10 +98,10 @@ def capture(
 
 def data_leaves(data: Mapping[str, Any]) -> list[Any]:
     """The arrays in `data`, in the order in which a program takes them."""
-    return list(filter(_is_array, jax.tree.leaves(dict(data))))
+    return list(filter(is_array, jax.tree.leaves(dict(data))))
 
 
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
     """Bare integers stay concrete, so that they can serve as sizes."""
     return not isinstance(leaf, np.generic | str)
 

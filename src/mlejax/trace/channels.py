@@ -6,13 +6,18 @@ each row is differentiated in its channels alone, and the Hessian is assembled a
 """
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
 from mlejax.trace.program import Op, Program
+from mlejax.trace.row_rules import ELEMENTWISE
 from mlejax.trace.rows import RowForm
+
+_RESHAPING = ("broadcast_in_dim", "reshape", "squeeze")
+_FEW = 32  # numbers in a link that is worth computing beside the rows
 
 
 class Source(NamedTuple):
@@ -67,6 +72,7 @@ class Channels:
         return "the work on each row is too long to unroll"
 
 
+@lru_cache(64)
 def find_channels(form: RowForm) -> Channels:
     row = form.row
     links = form.moving_links
@@ -104,3 +110,36 @@ def _source(form: RowForm, op: Op, links: set[int], moving: set[int]) -> Source 
         if len(summed[0]) == 1 and not batched[0]:
             return Source(op.outputs[0], link, design, summed[1 - side][0])
     return None
+
+
+def with_earliest_links(form: RowForm) -> RowForm:
+    """`form` with the arithmetic on small links done in the row, unless that adds channels.
+
+    A normal's sigma, its square and its log are then one channel and not three.
+    """
+    prelude, row = form.prelude, form.row
+    moving = prelude.downstream(prelude.inputs[:1])
+    coefficients = {s.link for s in find_channels(form).sources if s.design is not None}
+
+    def size(slot: int) -> int:
+        return math.prod(prelude.types[slot].shape)
+
+    def origins(slots: Iterable[int]) -> list[int]:
+        wanted = set(slots)
+        for op in reversed(prelude.ops):
+            slot, is_arithmetic = op.outputs[0], op.name in ELEMENTWISE or op.name in _RESHAPING
+            if slot in wanted and is_arithmetic and size(slot) <= _FEW and slot not in coefficients:
+                wanted = wanted.union(op.inputs) - {slot}
+        return sorted(wanted - prelude.literals.keys())
+
+    links = row.inputs[: form.links]
+    earliest = origins(links)
+    if sum(map(size, moving.intersection(earliest))) > sum(map(size, moving.intersection(links))):
+        earliest = sorted({*origins(set(links) - moving), *moving.intersection(links)})
+    joined = replace(row, ops=prelude.ops + row.ops)
+    return replace(
+        form,
+        prelude=prelude.section(prelude.inputs, [*earliest, *prelude.outputs[form.links :]]),
+        row=joined.section([*earliest, *row.inputs[form.links :]], row.outputs),
+        links=len(earliest),
+    )

@@ -1,13 +1,15 @@
 """Everything that one trace tells about a likelihood."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from mlejax.errors import InputError
 from mlejax.trace.capture import Capture
+from mlejax.trace.channels import with_earliest_links
 from mlejax.trace.indices import strict, with_own_row_lookups
 from mlejax.trace.program import CUSTOM_RULES, Program, calls_user_code
 from mlejax.trace.rows import NoProof, RowForm, prove_rows
@@ -39,28 +41,40 @@ class Likelihood:
     def size(self) -> int:
         return self.terms.program.types[self.terms.program.inputs[0]].shape[0]
 
-    @cached_property
+    @property
     def has_own_rules(self) -> bool:
         """Whether a derivative rule of the user's, which no key can describe, is inside."""
-        return any(
-            op.name in CUSTOM_RULES and calls_user_code(op.params["call_jaxpr"])
-            for _, op in self.terms.program.all_ops()
-        )
+        return _traits(self.terms.program)[0]
 
-    @cached_property
+    @property
     def has_switches(self) -> bool:
         """Whether a kink or a step may move with the parameters."""
-        return has_switches(self.terms.program)
+        return _traits(self.terms.program)[1]
 
-    @cached_property
+    @property
     def calls_lapack(self) -> bool:
         """XLA can deadlock when such programs run on several threads at once."""
-        return any(op.name in _LAPACK for _, op in self.terms.program.all_ops())
+        return _traits(self.terms.program)[2]
+
+    def reading(self, data: Sequence[Any]) -> "Likelihood":
+        """The same likelihood on other `data`, given as its leaves."""
+        return replace(self, arrays=(*data, *self.arrays[len(data) :]))
 
     def strict(self) -> "Likelihood":
         """The same likelihood, in which an index that is out of range spoils the terms."""
         terms = replace(self.terms, program=strict(self.terms.program))
         return _with_rows(terms, self.arrays, self.labels)
+
+
+@lru_cache(64)
+def _traits(program: Program) -> tuple[bool, bool, bool]:
+    ops = [op for _, op in program.all_ops()]
+    rules = (op.params["call_jaxpr"] for op in ops if op.name in CUSTOM_RULES)
+    return (
+        any(map(calls_user_code, rules)),
+        has_switches(program),
+        any(op.name in _LAPACK for op in ops),
+    )
 
 
 def analyse(captured: Capture) -> Likelihood:
@@ -76,7 +90,7 @@ def analyse(captured: Capture) -> Likelihood:
 
 def _with_rows(terms: Terms, arrays: tuple[Any, ...], labels: tuple[str, ...]) -> Likelihood:
     try:
-        return Likelihood(terms, arrays, labels, prove_rows(terms), "")
+        return Likelihood(terms, arrays, labels, with_earliest_links(prove_rows(terms)), "")
     except NoProof as obstacle:
         return Likelihood(terms, arrays, labels, None, str(obstacle))
 

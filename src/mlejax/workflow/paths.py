@@ -26,7 +26,6 @@ from mlejax.workflow import checks
 from mlejax.workflow.options import Options
 
 _SCANNED_UP_TO = 2**20  # values; more are checked for NaN as they pass through the kernels
-_PREDICTORS_FROM = 8192  # rows
 _MOST_DENSE_COEFFICIENTS = 5000
 _HOST_BLOCK_VALUES = 2**20
 
@@ -97,9 +96,9 @@ def local_feed(
     is_host = local == jax.local_devices()[:1] and local[0].platform == "cpu"
     if is_host and not any(map(is_global, columns)):
         rows = host_block_rows(count, columns, likelihood.size)
-        return HostFeed(
-            [np.asarray(column) for column in columns], weights, rows, likelihood.calls_lapack
-        )
+        order: Any = "C" if count <= 2**13 else None  # a copy is then cheaper than another route
+        own = [np.asarray(column, order=order) for column in columns]
+        return HostFeed(own, weights, rows, likelihood.calls_lapack)
     return device_feed(columns, weights, local, count)
 
 
@@ -117,9 +116,7 @@ def row_objective(
     likelihood: Likelihood, feed: Feed, checked: tuple[bool, ...]
 ) -> tuple[Objective, Path]:
     assert likelihood.rows is not None
-    if feed.count < _PREDICTORS_FROM:
-        reason = "there are too few rows for predictors to repay their compilation"
-    elif likelihood.size > _MOST_DENSE_COEFFICIENTS:
+    if likelihood.size > _MOST_DENSE_COEFFICIENTS:
         reason = "there are too many parameters to assemble X'WX"
     else:
         channels = find_channels(likelihood.rows)
@@ -138,7 +135,7 @@ def host_block_rows(count: int, columns: Sequence[Any], size: int) -> int:
     if count <= 4096:
         return 128 if count <= 256 else 1024
     width = sum(math.prod(column.shape[1:]) for column in columns)
-    rows = np.clip(_HOST_BLOCK_VALUES // width, 1024, 4096 if count <= 2**16 else 2**16)
+    rows = np.clip(_HOST_BLOCK_VALUES // width, 1024, 8192 if count <= 2**16 else 2**16)
     # Each block returns a whole gradient or Hessian, which must not outweigh its work.
     outputs = size**2 // 16 if size > 2 * width else 0
     return 2 ** int(np.log2(max(rows, min(outputs, 2**18, count))))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +12,15 @@ from mlejax.data import Dataset, require_finite, widened
 from mlejax.declare.layout import Layout, lay_out
 from mlejax.declare.starts import Start, redeclare, settings, starting_point
 from mlejax.declare.transforms import Interval
+from mlejax.declare.trees import map_parameters
 from mlejax.diagnose.verdict import Context
 from mlejax.errors import InputError
+from mlejax.evaluate.compiling import remembered
 from mlejax.report.results import Results
 from mlejax.solve.problem import Settings
-from mlejax.trace.capture import capture
+from mlejax.trace.capture import capture, data_leaves, is_array
 from mlejax.trace.likelihood import Likelihood, analyse
+from mlejax.trace.purity import fingerprint
 from mlejax.workflow.log import Log
 from mlejax.workflow.options import Options
 from mlejax.workflow.penalties import penalised
@@ -91,7 +95,14 @@ def _carried_over(earlier: Results, layout: Layout, datasets: int | None) -> dic
 def traced(spec: Specification, layout: Layout, dataset: Dataset, options: Options) -> Likelihood:
     function = penalised(spec.function, layout, options)
     try:
-        return analyse(capture(function, layout, dataset.arguments, dataset.shared))
+        trace = partial(capture, function, layout, dataset.arguments, dataset.shared)
+        if (key := _trace_key(spec, layout, dataset, options)) is None:
+            return analyse(trace())
+        # The cache must not keep the data alive.
+        known = remembered(
+            key, lambda: (found := analyse(trace())).reading([None] * len(found.labels))
+        )
+        return known.reading(data_leaves(dataset.arguments))
     except InputError as error:
         if options.missing != "keep":
             require_finite(dataset)  # a missing value turns a column of codes into floats
@@ -101,6 +112,20 @@ def traced(spec: Specification, layout: Layout, dataset: Dataset, options: Optio
                 "data."
             ) from error
         raise
+
+
+def _trace_key(spec: Specification, layout: Layout, dataset: Dataset, options: Options) -> Any:
+    """All that the trace depends on, or None if that is not known."""
+    shapes = {
+        label: (leaf.start.shape, type(leaf.transform).__name__)
+        for label, leaf in layout.leaves.items()
+    }
+    parameters = map_parameters(lambda label, _: shapes[label], layout.declared)
+    data = jax.tree.map(
+        lambda a: (a.shape, str(widened(a.dtype))) if is_array(a) else a, dataset.arguments
+    )
+    known = spec.function, options.penalty, parameters, data, sorted(dataset.shared)
+    return fingerprint(known) if jax.config.jax_enable_x64 else None  # type: ignore[attr-defined]
 
 
 def supplies_mask(spec: Specification, given: Mapping[str, Any]) -> bool:

@@ -105,8 +105,7 @@ def _chunks(source: StreamedData, takes_mask: bool, rows: int) -> Iterator[Datas
 
 
 def _reading(likelihood: Likelihood, chunk: Dataset) -> Likelihood:
-    leaves = data_leaves(chunk.arguments)
-    return replace(likelihood, arrays=(*leaves, *likelihood.arrays[len(leaves) :]))
+    return likelihood.reading(data_leaves(chunk.arguments))
 
 
 def _require_declared_independent(

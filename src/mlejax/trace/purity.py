@@ -1,0 +1,144 @@
+"""Proving that tracing a function again would give the same program.
+
+The proof lists everything that the function's code can read besides its arguments. It is denied
+by default: anything whose state cannot be written down in full, such as an object, a random
+generator or a file, leaves no proof, and the function is then traced on every fit.
+"""
+
+import builtins
+import dis
+import math
+import sys
+from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlejax import stats
+
+_LARGEST = 2**16  # values in an array that is compared in full on every fit
+_LONGEST = 256  # items in a list, tuple or dict
+_PLAIN = (bool, int, str, type(None), type(...), range)
+_PURE = frozenset(
+    id(getattr(module, name))
+    for module, names in (
+        (builtins, "abs all any bool dict enumerate float int isinstance len list map max min"),
+        (builtins, "range reversed round slice sorted sum tuple zip AssertionError ValueError"),
+        (np, "arange array asarray diag eye float64 full int64 linspace ones tri zeros"),
+        (math, " ".join(name for name in dir(math) if not name.startswith("_"))),
+    )
+    for name in names.split()
+)
+# Instructions that change or fetch something outside the function's own variables.
+_UNSAFE = ("IMPORT_", "STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR", "LOAD_BUILD")
+
+
+class _NoProof(Exception):
+    pass
+
+
+class _Same:
+    """Equal only for the very same object, which it keeps alive so that no other takes its id."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+def fingerprint(value: Any) -> Hashable | None:
+    """A key that differs whenever `value`, or a function in it, could act differently."""
+    try:
+        return (_described(value, ()),)
+    except (_NoProof, RecursionError):
+        return None
+
+
+def _described(value: Any, callers: tuple[Any, ...]) -> Hashable:
+    kind = type(value)
+    if kind in _PLAIN:
+        return kind, value
+    if kind is float or isinstance(value, np.number | np.bool_):
+        return kind, repr(value)  # which tells -0.0 from 0.0, and equates NaN with itself
+    if kind in (tuple, list, dict) and len(value) <= _LONGEST:
+        items = value.items() if kind is dict else value
+        return kind, *(_described(item, callers) for item in items)
+    if kind is np.ndarray and value.size <= _LARGEST and value.dtype.kind in "biuf":
+        return _Same(value), value.shape, value.dtype, value.tobytes()
+    if (
+        isinstance(value, jax.Array)
+        and not isinstance(value, jax.core.Tracer)
+        and value.size <= _LARGEST
+    ):
+        return _Same(value)
+    if kind is partial:
+        return kind, _described((value.func, value.args, value.keywords), callers)
+    if id(value) in _PURE or _is_library(value):
+        return _Same(value)
+    if kind is FunctionType:
+        return _Same(value) if value in callers else _function(value, (*callers, value))
+    raise _NoProof
+
+
+def _is_library(value: Any) -> bool:
+    """Whether `value` is part of JAX, NumPy's ufuncs or `mlejax.stats`, and holds nothing else."""
+    if isinstance(value, np.ufunc):
+        return any("O" not in signature for signature in value.types)  # unlike `frompyfunc`'s
+    if isinstance(value, ModuleType):
+        return value.__name__.startswith(("jax.numpy", "jax.scipy", "jax.nn", "mlejax.stats"))
+    home, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
+    if not isinstance(home, str) or not home.startswith(("jax.", "mlejax.stats")):
+        return False
+    # What JAX or `stats` has wrapped around a user's function is no attribute of theirs.
+    module = sys.modules.get(home)
+    return getattr(module, str(name), None) is value or any(
+        value is v for v in vars(stats).values()
+    )
+
+
+def _function(function: Callable[..., Any], callers: tuple[Any, ...]) -> Hashable:
+    code, cells = function.__code__, function.__closure__ or ()
+    try:
+        enclosed = {
+            name: cell.cell_contents for name, cell in zip(code.co_freevars, cells, strict=True)
+        }
+    except ValueError:  # a variable that is not set yet
+        raise _NoProof from None
+    if vars(function).keys() - {"__wrapped__"}:  # attributes are state too
+        raise _NoProof
+    found = [function.__defaults__, function.__kwdefaults__]
+    for is_global, name, *attributes in _reads(code):
+        scopes = (function.__globals__, vars(builtins)) if is_global else (enclosed,)
+        # What is in no scope is a variable of the function's own, or is never reached.
+        value = next((scope[name] for scope in scopes if name in scope), ...)
+        for attribute in attributes:
+            value = getattr(value, attribute, None) if isinstance(value, ModuleType) else value
+        found.append(value)
+    return _Same(code), *(_described(value, callers) for value in found)
+
+
+@lru_cache(256)
+def _reads(code: CodeType) -> tuple[tuple[Any, ...], ...]:
+    """For each outer name that `code` loads: whether it is global, it, and the attributes after."""
+    reads: list[list[Any]] = []
+    chain: list[Any] = []
+    for instruction in dis.get_instructions(code):
+        name, argument = instruction.opname, instruction.argval
+        is_attribute = name in ("LOAD_ATTR", "LOAD_METHOD")
+        if name.startswith(_UNSAFE) or (is_attribute and argument.startswith("_")):
+            raise _NoProof
+        if name in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            reads.append(chain := [name == "LOAD_GLOBAL", argument])
+        elif is_attribute:
+            chain.append(argument)
+        elif name != "EXTENDED_ARG":
+            chain = []
+    inner = (read for c in code.co_consts if isinstance(c, CodeType) for read in _reads(c))
+    return tuple(dict.fromkeys([*map(tuple, reads), *inner]))
