@@ -16,10 +16,23 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from mlejax.trace.program import Program
+from mlejax.trace.program import Op, Program, bodies, flatten
 from mlejax.trace.row_rules import ELEMENTWISE
 
 _WORTH_STORING = 10  # operations saved
+_MOVES = (
+    "broadcast_in_dim",
+    "concatenate",
+    "pad",
+    "reshape",
+    "scan",
+    "slice",
+    "split",
+    "squeeze",
+    "stack",
+    "transpose",
+    "unstack",
+)
 _CHEAP = frozenset(
     """abs add and convert_element_type copy eq ge gt integer_pow is_finite le lt max min mul ne neg
     not or select_n sign square sub""".split()  # noqa: SIM905
@@ -34,6 +47,22 @@ def in_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     (first, *rest), structure = jax.tree.flatten(jax.jit(function)(*arguments))
     marked = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
     return jax.tree.unflatten(structure, [marked, *rest])
+
+
+def with_scans_in_one_kernel(program: Program) -> Program:
+    """`program` with each `scan` whose body is plain arithmetic compiled whole."""
+
+    def is_plain(op: Op) -> bool:
+        inner = (inner for body in bodies(op) for _, inner in flatten(body, False)[0].all_ops())
+        return op.name == "scan" and all(o.name in ELEMENTWISE or o.name in _MOVES for o in inner)
+
+    def whole(apply: Callable[..., Any], *operands: Any, **params: Any) -> Any:
+        return in_one_kernel(partial(apply, **params), *operands)
+
+    ops = (
+        op._replace(apply=partial(whole, op.apply)) if is_plain(op) else op for op in program.ops
+    )
+    return replace(program, ops=tuple(ops))
 
 
 def with_shared_work_stored(program: Program) -> Program:

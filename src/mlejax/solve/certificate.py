@@ -18,6 +18,7 @@ from mlejax.solve.steps import BLURRED, faint_gain, resolution
 
 PROBE = 1e-4  # standard errors
 STEADY = 0.1
+_TOUCHING = 0.02  # standard errors from a bound
 NOISE_LIMITED = 1e-8  # a decrement that is accepted where no step can reduce it
 
 
@@ -76,7 +77,26 @@ def certify(problems: Problems, point: Point, tol: float, probe: float = PROBE) 
             & (np.abs(stray.value) < 0.01 * faint_gain(here) + 6 * blur)
         )
         certificate.unsteadiness[i] = worst / size
+        certificate.is_regular[i] &= _holds_inward(problems[i], here, own)
     return certificate
+
+
+def _holds_inward(problems: Problems, point: Point, certificate: Certificate) -> np.ndarray:
+    """For a maximum that all but touches a bound, whether its curvature lasts further in.
+
+    Rounding beside a bound can make a tiny peak on what is really a slope to that bound.
+    """
+    errors = np.sqrt((certificate.root**2).sum(2))
+    below, above = point.x - problems.lower, problems.upper - point.x
+    holds, gaps = np.ones(len(errors), bool), np.minimum(below, above) / errors
+    if (i := np.flatnonzero((gaps < _TOUCHING).any(1))).size:
+        j, own = np.nanargmin(gaps[i], axis=1), take(certificate, i)
+        size = np.where(below < above, _TOUCHING, -_TOUCHING)[i, j] / errors[i, j]
+        step = own.covariance[np.arange(len(i)), j] * size[:, None]
+        holds[i] = (
+            np.abs(departure(problems[i], take(point, i), own, step).information).max((1, 2)) < 0.5
+        )
+    return holds
 
 
 def probe_step(certificate: Certificate, size: np.ndarray | float) -> np.ndarray:

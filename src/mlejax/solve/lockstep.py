@@ -20,6 +20,7 @@ from mlejax.solve.certificate import PROBE, generic_direction
 from mlejax.solve.charts import DAMPING, LONGEST_CURVED_STEP, SHORT_STEP, Chart, chart, moved
 from mlejax.solve.problem import EPSILON
 
+_LEVEL = 0.05  # standard errors left, within which errors that still grow are a sign
 _ERROR_BUDGET = 2e-6  # relative, for the standard errors
 
 
@@ -186,8 +187,8 @@ def _judged(rules: Rules, lane: Lane, model: _Model, is_close: jax.Array) -> jax
     is_certified = is_close & model.is_concave & is_telling & (change < 0.05)
     is_certified &= model.distance**2 < 100 * rules.tol
     is_certified &= change * model.distance < 2 * _ERROR_BUDGET * lane.distance
-    is_widening = is_telling & (change > 0.4) & (lane.distance < 0.2)
-    is_levelling = (model.distance < 0.05) & (~model.is_concave | is_widening)
+    is_widening = is_telling & (change > 0.4) & (lane.distance < _LEVEL)
+    is_levelling = is_widening | ((model.distance < 0.05) & ~model.is_concave)
     otherwise = jnp.where(is_levelling, Status.LEVELLING, Status.RUNNING)
     return jnp.where(is_certified, Status.CERTIFIED, otherwise)
 

@@ -13,6 +13,7 @@ from mlejax.solve.steps import Trial, faint_gain, resolution, try_step
 RUNAWAY = 1e25  # no log-likelihood is this large
 _TRIALS = 60
 _STREAK = 3  # of steps that fall short, after which they are lengthened
+_SPENT = 1e-7  # the gain to leave beside a bound that cannot be reached, where rounding grows
 _STALEST = 1e6  # how far a remembered scale may exceed the present one
 
 
@@ -25,6 +26,7 @@ class _State(NamedTuple):
     is_close: np.ndarray  # the last step was a short Newton step, so bounds are far off
     decrement: np.ndarray
     streak: np.ndarray  # of Newton steps that gained more than predicted
+    is_levelling: np.ndarray  # such steps have shrunk the gains until they are faint
     next_snap: np.ndarray  # iteration from which a bound may be tried again
 
 
@@ -71,6 +73,7 @@ def newton(
         np.zeros(count, bool),
         np.full(count, np.inf),
         np.zeros(count, int),
+        np.zeros(count, bool),
         np.zeros(count, int),
     )
     state, problems = take(state, alive), problems[alive]
@@ -85,6 +88,8 @@ def newton(
         blur = resolution(point, free)
         is_small = decrement < reachable(settings.tol, blur)
         done = is_small & is_polished & ~model.is_saddle
+        if (is_spent := state.is_levelling & (decrement < _SPENT)).any():
+            done |= is_spent & _slopes_to_bound(point, path, free)
         if enough is not None:
             done |= model.is_concave & (point.value + 10 * decrement + 1e-3 < enough[alive])
         ending = np.full(len(alive), Ending.EXHAUSTED if iteration == settings.max_iter else -1)
@@ -105,6 +110,12 @@ def newton(
             put(result, alive[over], take(ended, over))
             state, problems, alive = take(state, ~over), problems[~over], alive[~over]
     return result
+
+
+def _slopes_to_bound(point: Point, path: Chart, free: np.ndarray) -> np.ndarray:
+    """Whether the function rises in a straight line from here to some bound."""
+    gap, slope = np.minimum(path.below, path.above), -point.gradient * path.bend
+    return (free & (gap * np.abs(diagonal(point.information)) < 0.1 * slope)).any(1)
 
 
 def _modelled(problems: Problems, state: _State) -> tuple[_State, np.ndarray, Chart, Quadratic]:
@@ -160,7 +171,13 @@ def _advance(
         own = slice(None) if len(i) == len(lost_in_noise) else i  # which copies nothing
         here, along = take(state.point, i), take(path, own)
         trial = try_step(problems[own], here, take(model, own), along, state.radius[own])
-        state.radius[own], took = trial.radius, trial.is_accepted
+        # On the way to a limit, the first step that goes amiss has met rounding. Further on,
+        # rounding would grow into gains and slopes of its own.
+        is_levelling = state.is_levelling[own]
+        state.radius[own], took = (
+            trial.radius,
+            trial.is_accepted & ~(is_levelling & trial.is_steeper),
+        )
         if took.all():
             _accept(problems, state, i, here, along, trial, iteration)
             return np.concatenate([*stalled, i[:0]])
@@ -168,7 +185,7 @@ def _advance(
             taken = (take(record, took) for record in (here, along, trial))
             _accept(problems, state, i[took], *taken, iteration)
         lost_in_noise[i] += trial.is_faint
-        is_hopeless = (trial.point.x == here.x).all(1) | (lost_in_noise[i] > 3)
+        is_hopeless = (trial.point.x == here.x).all(1) | (lost_in_noise[i] > 3) | is_levelling
         stalled.append(i[~took & is_hopeless])
         i = i[~took & ~is_hopeless]
         if not i.size:
@@ -186,6 +203,7 @@ def _accept(
     iteration: int,
 ) -> None:
     state.streak[i] = streak = (state.streak[i] + 1) * trial.falls_short
+    state.is_levelling[i] = trial.is_faint & (state.is_levelling[i] | (streak >= 2))
     is_long = np.abs(trial.point.x - before.x) > SHORT_STEP * np.minimum(path.below, path.above)
     state.is_close[i] = trial.is_newton & ~is_long.any(1)
     put(state.point, i, trial.point)

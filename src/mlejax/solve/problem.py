@@ -40,6 +40,15 @@ class Problems:
     datasets: np.ndarray  # (problems,)
     held: np.ndarray  # (problems, coordinates): not to be moved
 
+    @classmethod
+    def within(
+        cls, box: np.ndarray, objective: Objective, held: np.ndarray, datasets: np.ndarray
+    ) -> "Problems":
+        """One problem for each of `datasets`, all with the same coordinates `held`."""
+        return cls(
+            objective, box[0], box[1], datasets, np.broadcast_to(held, (len(datasets), len(held)))
+        )
+
     def __getitem__(self, index: Any) -> "Problems":
         return Problems(
             self.objective, self.lower, self.upper, self.datasets[index], self.held[index]

@@ -20,6 +20,7 @@ class Trial(NamedTuple):
     is_newton: np.ndarray  # the full step to the top of a concave model
     falls_short: np.ndarray  # a full step that gained clearly more than predicted
     is_faint: np.ndarray  # the change in value may be all rounding
+    is_steeper: np.ndarray  # a faint step ended on a greater slope than it began on
     radius: np.ndarray  # for the next step
 
 
@@ -57,8 +58,12 @@ def try_step(
     gain, predicted = arrival.point.value - here.value, plan.predicted
     faint = faint_gain(here)
     is_faint, is_accepted = predicted < np.maximum(faint, 10 * plan.noise), gain > 1e-3 * predicted
+    is_steeper = np.zeros_like(is_faint)
     if is_faint.any():
         slopes = _slopes(problems, arrival.point, model, path)
+        is_steeper = is_faint & (
+            np.abs((slopes * plan.u).sum(1)) > 1.1 * (model.slopes * plan.u).sum(1)
+        )
         is_accepted = np.where(
             is_faint, _is_credible(here, model, plan, arrival, slopes), is_accepted
         )
@@ -70,6 +75,7 @@ def try_step(
         plan.is_newton,
         falls_short=plan.is_full & (gain > 1.15 * predicted),
         is_faint=(is_faint & (np.abs(gain) < faint)) | ~(predicted > 1e-30),
+        is_steeper=is_steeper,
         radius=_next_radius(radius, plan, gain, is_accepted),
     )
 

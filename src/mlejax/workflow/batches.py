@@ -74,9 +74,7 @@ class _Work:
     progress: Progress
 
     def problems(self, chosen: np.ndarray) -> Problems:
-        lower, upper = self.context.layout.box
-        held = np.broadcast_to(self.start.held, (len(chosen), len(lower)))
-        return Problems(self.objective, lower, upper, chosen, held)
+        return Problems.within(self.context.layout.box, self.objective, self.start.held, chosen)
 
     def starts(self, chosen: np.ndarray) -> np.ndarray:
         x = self.start.x

@@ -16,6 +16,7 @@ from mlejax.workflow.specification import MASK
 from mlejax.workflow.splitting import split_obstacle
 
 _SMALLEST, _GROWTH = 16, 4  # rows in the first bucket, and the ratio of each to the one before
+_FREE_PADDING = 2**18  # rows
 _MOST_TRACED = 8  # sizes at which the function is checked for being the same
 
 
@@ -160,7 +161,18 @@ def _split(datasets: np.ndarray, classes: np.ndarray) -> list[np.ndarray]:
 
 
 def _size_classes(lengths: np.ndarray) -> np.ndarray:
-    return np.searchsorted(_SMALLEST * _GROWTH ** np.arange(20, dtype=np.int64), lengths)
+    """A class joins the next one up if the padding that this adds is cheaper than compiling."""
+    rooms = _SMALLEST * _GROWTH ** np.arange(20, dtype=np.int64)
+    classes = np.searchsorted(rooms, lengths)
+    counts, joined = np.bincount(classes), np.arange(classes.max() + 1)
+    allowance, upper = max(_FREE_PADDING, lengths.sum() / 4), classes.max()
+    for own in np.flatnonzero(counts)[-2::-1]:
+        added = counts[own] * (min(rooms[upper], 2 * lengths.max()) - rooms[own])
+        if added > allowance:
+            upper = own
+        else:
+            joined[own], allowance = upper, allowance - added
+    return joined[classes]
 
 
 def _trial_sizes(lengths: np.ndarray) -> list[int]:

@@ -169,7 +169,7 @@ def _solved(task: _Task) -> Fit:
     options, (layout, start) = task.options, task.resumed
     objective, path, nobs, sample = _evaluation(task)
     dataset = replace(task.dataset, weights=None, kept=None) if task.stream else task.dataset
-    problems = Problems(objective, layout.box[0], layout.box[1], np.zeros(1, int), start.held[None])
+    problems = Problems.within(layout.box, objective, start.held, np.zeros(1, int))
     with Progress(options.progress, task.spec.title, " steps") as progress:
         log = Log(options.verbose, progress, layout)
         context = context_for(layout, task.likelihood, options, log)

@@ -13,7 +13,7 @@ from mlejax.declare.declarations import Declaration
 from mlejax.errors import InputError
 from mlejax.evaluate.devices import default_devices
 from mlejax.evaluate.lanes import LaneForm
-from mlejax.evaluate.threads import serial_blas
+from mlejax.evaluate.threads import in_parallel, serial_blas
 from mlejax.solve.batch import LaneObjective
 from mlejax.solve.lockstep import Rules
 from mlejax.solve.problem import Problems
@@ -65,33 +65,38 @@ def solve_together(spec: Specification, datasets: Datasets, options: Options) ->
     tally = Tally(layout, count, lambda chosen: flagged()[chosen])
     tally.reject(np.flatnonzero(datasets.bad))
     retrace = partial(traced, spec, layout, options=replace(options, missing="keep"))
-    rules = compiled_rules(layout, start.held, options)
-    parts, reasons = [], dict[int, str]()
+    reasons: dict[int, str] = {}
     buckets = list(sort_into_buckets(datasets, usable, has_mask, retrace, reasons))
-    tally.reject(np.array(list(reasons), int))
-    bar = Progress(
-        options.progress or options.verbose or options.progress, spec.title, " fits", count
+    for bucket in buckets:
+        _check(bucket, datasets, options, retrace, start.x[0])
+    rules = compiled_rules(layout, start.held, options)
+    objectives = [lane_objective(bucket, options, start.held, rules) for bucket in buckets]
+    parts = tuple(
+        Problems.within(layout.box, objective, start.held, bucket.datasets)
+        for objective, bucket in zip(objectives, buckets, strict=True)
     )
-    with np.errstate(all="ignore"), serial_blas, bar as progress:
-        for bucket in buckets:
-            _check(bucket, datasets, options, retrace, start.x[0])
-            objective = lane_objective(bucket, options, start.held, rules)
-            members = bucket.datasets
-            held = np.broadcast_to(start.held, (len(members), len(start.held)))
-            parts.append(Problems(objective, layout.box[0], layout.box[1], members, held))
-            if stray := _stray_indices(bucket, objective, start.x, start.held, options):
-                reasons.update(stray)
-                tally.reject(np.array(list(stray), int))
-                members = members[~np.isin(members, list(stray))]
+    wanted = options.progress or options.verbose or options.progress
+    with (
+        np.errstate(all="ignore"),
+        serial_blas,
+        Progress(wanted, spec.title, " fits", count) as bar,
+    ):
+        if len(buckets) > 1 and not buckets[0].likelihood.calls_lapack:  # compile on all cores
+            list(in_parallel(lambda problems: problems[:1].at(start.x[:1]), parts))
+        for bucket, objective in zip(buckets, objectives, strict=True):
+            stray = _stray_indices(bucket, objective, start.x, start.held, options)
+            reasons.update(stray)
+            members = np.setdiff1d(bucket.datasets, list(stray), True) if stray else bucket.datasets
             if members.size:
                 context = context_for(layout, bucket.likelihood, options)
-                solve_datasets(objective, members, start, options, context, tally, progress)
+                solve_datasets(objective, members, start, options, context, tally, bar)
+    tally.reject(np.array(list(reasons), int))
 
     def why_rejected(i: int) -> str:
         is_faulty = datasets.bad[i] or flagged()[i]
         return why_bad(datasets, i) if is_faulty else reasons.get(i, checks.NOWHERE_FINITE)
 
-    return Solved(Resumed(layout, start), tally, buckets, tuple(parts), why_rejected)
+    return Solved(Resumed(layout, start), tally, buckets, parts, why_rejected)
 
 
 def _start_of_each(datasets: Datasets, label: str, function: Callable[..., Any]) -> Any:
