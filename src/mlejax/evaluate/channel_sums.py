@@ -36,7 +36,7 @@ from mlejax.trace.channels import Channels
 from mlejax.trace.program import Program
 from mlejax.trace.rows import RowForm
 
-_WIDE = 32  # coefficients
+_WIDE, _WIDE_ALONE = 32, 96  # coefficients, for a pass with a matrix and for one without
 _TILE_VALUES = 2**15
 TILED_BLOCK = 8192  # rows. Tiles that hold only padding are skipped, so no block need be shorter.
 
@@ -91,8 +91,11 @@ def suits_blas(plan: Pass, columns: Sequence[np.ndarray]) -> bool:
     if not plan.has_plain_designs:
         return False
     matrices = [columns[at] for at in plan.matrices if at is not None]
-    is_wide = plan.channels.edges[-1] >= _WIDE and plan.kind not in ("gradient", "slope")
-    return any(is_wide or not matrix.flags.c_contiguous for matrix in matrices)
+    if plan.kind in ("gradient", "slope"):
+        is_wide = any(matrix[0].size >= _WIDE_ALONE for matrix in matrices)
+    else:
+        is_wide = bool(matrices) and plan.channels.edges[-1] >= _WIDE
+    return is_wide or not all(matrix.flags.c_contiguous for matrix in matrices)
 
 
 def row_results(

@@ -143,6 +143,9 @@ class PredictorObjective(BlockObjective):
         feed, row = self.feed, self.row_program("hessian" if kind == "hessian" else "gradient")
         plan = Pass(self.form, self.channels, row, self.checked, kind, feed.block_rows)
         if isinstance(feed, HostFeed) and suits_blas(plan, feed.columns):
+            if 4 * feed.count <= plan.size:  # this route cannot skip padding, but compiles quickly
+                feed = feed.in_blocks_of(max(1024, 1 << (feed.count - 1).bit_length()))
+                plan = replace(plan, size=feed.block_rows)
             rows = self.compiled(("rows", kind, plan.size), partial(weighted_rows, plan), cure)
             return lambda c: feed.total(partial(blas_sums, plan, rows, c, self.fixed_links))
         if isinstance(feed, HostFeed) and feed.block_rows < TILED_BLOCK:

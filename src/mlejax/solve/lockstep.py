@@ -27,7 +27,7 @@ _ERROR_BUDGET = 2e-6  # relative, for the standard errors
 class Status(IntEnum):
     RUNNING = 0
     CERTIFIED = 1
-    LEVELLING = 2  # the gains are vanishing and the errors growing: a bound or infinity
+    LEVELLING = 2  # near something other than a plain maximum, such as a bound or infinity
     GIVEN_UP = 3
 
 
@@ -105,6 +105,7 @@ class _Model(NamedTuple):
     path: Chart
     newton: jax.Array
     distance: jax.Array
+    longest: jax.Array  # of the Newton steps in the curved coordinates
     variances: jax.Array
     is_concave: jax.Array
     is_plain: jax.Array  # for each coordinate: well conditioned and resolved, and far from a bound
@@ -176,21 +177,27 @@ def _model(rules: Rules, on_cpu: bool, x: jax.Array, path: Chart, found: jax.Arr
     is_plain = (own * inverse < 1e8) & (jnp.abs(newton) <= 0.1 * _margin(path))
     is_plain &= (EPSILON * x) ** 2 * own < 1e-12
     distance = jnp.sqrt(jnp.abs(_fold(jnp.add, slope * newton)))
-    return _Model(path, newton, distance, stored(inverse * rate**2), is_concave, is_plain | ~free)
+    longest = _fold(jnp.maximum, jnp.where(path.is_curved, jnp.abs(newton), 0.0))
+    variances = stored(inverse * rate**2)
+    return _Model(path, newton, distance, longest, variances, is_concave, is_plain | ~free)
 
 
 def _judged(rules: Rules, lane: Lane, model: _Model, is_close: jax.Array) -> jax.Array:
     """The status after an accepted step."""
     changes = jnp.where(rules.held, 0.0, jnp.abs(model.variances / lane.variances - 1))
-    change = _fold(jnp.maximum, stored(jnp.where(model.is_plain, changes, changes + 0.1)))
+    change, is_plain = _fold(jnp.maximum, changes), _fold(jnp.logical_and, stored(model.is_plain))
     is_telling = (lane.is_newton > 0) & (lane.distance > 1e-3 * PROBE)
     is_certified = is_close & model.is_concave & is_telling & (change < 0.05)
     is_certified &= model.distance**2 < 100 * rules.tol
     is_certified &= change * model.distance < 2 * _ERROR_BUDGET * lane.distance
     is_widening = is_telling & (change > 0.4) & (lane.distance < _LEVEL)
-    is_levelling = is_widening | ((model.distance < 0.05) & ~model.is_concave)
+    is_adrift = (model.longest > 0.5) & (lane.iterations >= 0)
+    is_levelling = is_widening | ((model.distance < _LEVEL / 2) & is_adrift)
+    is_levelling |= (model.distance < _LEVEL) & ~model.is_concave
     otherwise = jnp.where(is_levelling, Status.LEVELLING, Status.RUNNING)
-    return jnp.where(is_certified, Status.CERTIFIED, otherwise)
+    return jnp.where(
+        is_certified, jnp.where(is_plain, Status.CERTIFIED, Status.LEVELLING), otherwise
+    )
 
 
 def _step(model: _Model) -> tuple[jax.Array, jax.Array]:
@@ -199,8 +206,7 @@ def _step(model: _Model) -> tuple[jax.Array, jax.Array]:
     needs_probe, path = model.distance < 1e-3 * PROBE, model.path
     errors = jnp.sqrt(jnp.abs(model.variances)) / path.rate
     probe = PROBE * generic_direction(len(errors))[:, None] * errors
-    longest = _fold(jnp.maximum, jnp.where(path.is_curved, jnp.abs(model.newton), 0.0))
-    share = LONGEST_CURVED_STEP / jnp.maximum(longest, LONGEST_CURVED_STEP)
+    share = LONGEST_CURVED_STEP / jnp.maximum(model.longest, LONGEST_CURVED_STEP)
     step = jnp.where(needs_probe, probe, share * model.newton)
     return step, model.is_concave & (share == 1) & ~needs_probe
 

@@ -25,7 +25,7 @@ from mlejax.workflow.traced_inputs import bind_traced, is_traced, traced_start
 
 _OPTIONS = ("start", "fix", "freq_weights", "sampling_weights", "missing", "max_iter", "tol")
 _ITERATIONS = 300
-_ATTEMPTS = 4
+_ATTEMPTS = 12
 
 
 def estimate(spec: Specification, data: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:

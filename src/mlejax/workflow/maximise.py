@@ -102,7 +102,7 @@ def _piloted(
     # What runs off or is flat in a few rows may be well determined by all of them.
     x = np.where(causes == Cause.NONE, sketch.point.x, start)
     is_smooth = not np.isin(causes, (Cause.KINK, Cause.EDGE)).any()
-    verdict = _from_nearby(problems, x, start, context, rng if is_smooth else None)
+    verdict = _from_nearby(problems, x, start, context, pilot, rng if is_smooth else None)
     if verdict is None or not verdict.is_maximum[0]:
         return None
     return settle(problems, verdict, start, context, rivals) if rivals else (verdict, [])
@@ -113,13 +113,16 @@ def _from_nearby(
     x: np.ndarray,
     start: np.ndarray,
     context: Context,
+    pilot: Problems,
     rng: np.random.Generator | None,
 ) -> Verdict | None:
     objective, size = problems.objective, x.shape[1]
     point, iterations = None, 0
     if rng and objective.cost > HEAVY:
         rows = np.clip(2000 * size, objective.rows / 64, objective.rows / 14)
-        sample = objective.sample(_round_size(min(rows, _SAMPLE_BYTES / (8 * size + 16))), rng)
+        rows = _round_size(min(rows, _SAMPLE_BYTES / (8 * size + 16)))
+        is_pilot_enough = rows <= 2 * pilot.objective.rows
+        sample = pilot.objective if is_pilot_enough else objective.sample(rows, rng)
         assert sample is not None
         share = sample.rows / objective.rows
         point, iterations, certificate = steer(
