@@ -13,7 +13,6 @@ from mlejax.errors import InputError
 from mlejax.evaluate.devices import default_devices
 from mlejax.evaluate.jeffreys import JeffreysObjective
 from mlejax.evaluate.objective import Objective
-from mlejax.evaluate.whole import WholeObjective
 from mlejax.infer.covariance import Rows, Scoring, covariance
 from mlejax.infer.estimates import Estimates, brief_of
 from mlejax.infer.sample import Digest, Sample
@@ -153,28 +152,27 @@ def _evaluation(task: _Task) -> tuple[Objective, Path, float, Sample | Digest]:
         objective, path = choose_path(likelihood, dataset, options)
         refuse_stray_indices(likelihood, dataset, options, start.x[0], objective)
         rows, sample = counted_rows(dataset, traced_rows), observed_sample(dataset)
-    if options.penalty == "jeffreys":
-        free = free_coordinates(start.held)
-        objective = JeffreysObjective(likelihood, dataset.weights, _device(task), free)
-        path = Path("general", "the Jeffreys penalty involves all the rows at once")
     nobs = likelihood.terms.count / traced_rows * over_processes(rows, likelihood, options)
     return objective, path, round(nobs, 0), sample
-
-
-def _device(task: _Task) -> Any:
-    return (task.options.devices or default_devices(task.likelihood.arrays))[0]
 
 
 def _solved(task: _Task) -> Fit:
     options, (layout, start) = task.options, task.resumed
     objective, path, nobs, sample = _evaluation(task)
     dataset = replace(task.dataset, weights=None, kept=None) if task.stream else task.dataset
-    problems = Problems.within(layout.box, objective, start.held, np.zeros(1, int))
+    problems = plain = Problems.within(layout.box, objective, start.held, np.zeros(1, int))
+    if is_jeffreys := options.penalty == "jeffreys":
+        device = (options.devices or default_devices(task.likelihood.arrays))[0]
+        objective = JeffreysObjective(
+            task.likelihood, dataset.weights, device, free_coordinates(start.held)
+        )
+        problems = replace(plain, objective=objective)
+        path = Path("general", "the Jeffreys penalty involves all the rows at once")
     with Progress(options.progress, task.spec.title, " steps") as progress:
         log = Log(options.verbose, progress, layout)
         context = context_for(layout, task.likelihood, options, log)
-        x = _concave_start(task, problems) if options.penalty == "jeffreys" else start.x
-        outcome = maximise(problems, x, options, context, _is_dense(x, options))
+        x, own = _jeffreys_start(task, plain, problems) if is_jeffreys else (start.x, options)
+        outcome = maximise(problems, x, own, context, _is_dense(x, options))
     if outcome is None:
         if options.missing != "keep":
             require_finite(dataset)
@@ -184,7 +182,7 @@ def _solved(task: _Task) -> Fit:
         refuse_stray_indices(task.likelihood, task.dataset, options, verdict.point.x[0])
     source = _source(task, problems, context_for(layout, task.likelihood, options), nobs)
     found, cov_type = covariance(options.cov, source.parts, verdict, source.rows)
-    penalty = _penalty(task, problems, verdict.point.x, verdict.point.value)
+    penalty = _penalty(task, plain, verdict.point.x, verdict.point.value)
     estimates = Estimates(
         layout,
         brief_of(layout, verdict, found, start.fixed),
@@ -199,26 +197,27 @@ def _solved(task: _Task) -> Fit:
     return Fit(task.spec.title, path, cov_type, estimates, sample, notes, tuple(log.steps), source)
 
 
-def _without_jeffreys(task: _Task, problems: Problems) -> Problems:
-    plain = WholeObjective(task.likelihood, task.dataset.weights, _device(task))
-    return replace(problems, objective=plain)
+def _jeffreys_start(
+    task: _Task, plain: Problems, penalised: Problems
+) -> tuple[np.ndarray, Options]:
+    """The start and options for the Jeffreys penalty, whose derivatives are costly.
+
+    It moves a regular maximum only a little, so that is found, and searched for, without it.
+    It also exists only where the likelihood is concave, as it is at any maximum.
+    """
+    (layout, start), options = task.resumed, task.options
+    outcome = maximise(plain, start.x, options, context_for(layout, task.likelihood, options), True)
+    if outcome is None:
+        return start.x, options
+    verdict, rivals = outcome
+    if not verdict.causes.any() and not rivals and options.starts == "auto":
+        return verdict.point.x, replace(options, starts=1)
+    return start.x if penalised.at(start.x).value[0] > -np.inf else verdict.point.x, options
 
 
-def _concave_start(task: _Task, problems: Problems) -> np.ndarray:
-    """The Jeffreys penalty exists only where the likelihood is concave, as it is at its maximum."""
-    layout, start = task.resumed
-    if problems.at(start.x).value[0] > -np.inf:
-        return start.x
-    context = context_for(layout, task.likelihood, task.options)
-    outcome = maximise(_without_jeffreys(task, problems), start.x, task.options, context, True)
-    return start.x if outcome is None else outcome[0].point.x
-
-
-def _penalty(
-    task: _Task, problems: Problems, x: np.ndarray, value: np.ndarray
-) -> np.ndarray | None:
+def _penalty(task: _Task, plain: Problems, x: np.ndarray, value: np.ndarray) -> np.ndarray | None:
     if (penalty := task.options.penalty) == "jeffreys":
-        return value - _without_jeffreys(task, problems).values(x)
+        return value - plain.values(x)
     return None if penalty is None else penalty_values(penalty, task.resumed.layout, x)
 
 
