@@ -7,13 +7,16 @@ import pytest
 from jax.scipy import special
 from jax.scipy.stats import expon, gamma, norm, uniform
 from numpy.testing import assert_allclose
+from scipy.special import expit
 
 import mlejax as mle
 from mlejax.declare.layout import lay_out
 from mlejax.evaluate.blocks import BlockObjective
 from mlejax.evaluate.feeds import HostFeed
+from mlejax.evaluate.lanes import LaneForm, Lanes
 from mlejax.evaluate.predictors import PredictorObjective
 from mlejax.evaluate.whole import WholeObjective
+from mlejax.stats.elementary import logaddexp
 from mlejax.trace.capture import capture
 from mlejax.trace.channels import find_channels
 from mlejax.trace.likelihood import analyse
@@ -84,10 +87,22 @@ def objectives(likelihood):
         yield PredictorObjective(likelihood, find_channels(likelihood.rows), *given)
 
 
+def in_lanes(likelihood, x, count=4):
+    """What the compiled solver sees in the last of `count` copies of the dataset."""
+    is_own = tuple(i < len(likelihood.labels) for i in range(len(likelihood.arrays)))
+    form, one = LaneForm(likelihood, is_own, True, 300, "cpu"), Lanes(likelihood.arrays, None, 300)
+    lanes = form.map_own(lambda array: np.stack([array] * count), one)
+    at = jax.jit(lambda x, lanes: form.derivatives(lanes, count, False).at(x))
+    return at(np.stack([x] * count, axis=1), lanes)[:, -1]
+
+
 def assert_paths_agree(seed, mixing):
     rng = np.random.default_rng(seed)
     data = {"X": rng.normal(size=(300, 3)), "g": rng.integers(3, size=300), "y": rng.random(300)}
-    function, x = generated(rng, mixing), rng.normal(0, 0.4, SIZE)
+    return assert_right_on_every_path(generated(rng, mixing), data, rng.normal(0, 0.4, SIZE))
+
+
+def assert_right_on_every_path(function, data, x):
     likelihood = traced(function, data)
 
     def slope(p):
@@ -99,6 +114,8 @@ def assert_paths_agree(seed, mixing):
         point = objective.evaluate(x[None], np.zeros(1, int))
         for found, expected in zip(point[1:], (value, gradient, -hessian), strict=True):
             assert_allclose(found[0], expected, atol=1e-9 * np.abs(expected).max(), rtol=0)
+    expected = np.hstack([value, gradient, hessian.ravel()])
+    assert_allclose(in_lanes(likelihood, x), expected, atol=1e-9 * np.abs(expected).max(), rtol=0)
     return likelihood
 
 
@@ -142,3 +159,71 @@ def test_a_large_fit_takes_predictors_and_gives_least_squares():
 )
 def test_a_guard_of_the_support_is_no_switch(function, has_switches):
     assert traced(lambda p, d: function(p, d), np.ones(5)).has_switches == has_switches
+
+
+def test_a_scale_is_one_channel_however_it_is_used():
+    likelihood = traced(
+        lambda p, d: norm.logpdf(d[:, 0], d @ p[:3], jnp.exp(p[3])), np.ones((9, 3))
+    )
+    assert find_channels(likelihood.rows).count == 2
+
+
+@pytest.mark.parametrize("gap", [-800.0, -40.0, 0.0, 1e-3, 40.0, 800.0, np.inf])
+def test_logaddexp_has_the_logistic_function_for_its_slope(gap):
+    share, rest = expit(gap), expit(-gap)
+    assert_allclose(logaddexp(0.0, -gap), np.logaddexp(0, -gap), rtol=1e-14)
+    assert_allclose(jax.grad(logaddexp, (0, 1))(0.0, -gap), (share, rest), rtol=1e-14)
+    assert_allclose(jax.hessian(logaddexp)(0.0, -gap), share * rest, rtol=1e-14)
+
+
+ON_THE_UNIT_INTERVAL = [
+    *(
+        getattr(jnp, name)
+        for name in [
+            "arccos",
+            "arcsin",
+            "arcsinh",
+            "arctan",
+            "arctanh",
+            "cbrt",
+            "ceil",
+            "cos",
+            "cosh",
+        ]
+    ),
+    *(
+        getattr(jnp, name)
+        for name in [
+            "exp2",
+            "expm1",
+            "floor",
+            "log2",
+            "log1p",
+            "round",
+            "sign",
+            "sin",
+            "sinh",
+            "tan",
+            "tanh",
+        ]
+    ),
+    *(
+        getattr(special, name)
+        for name in ["digamma", "erf", "erfc", "erfinv", "expit", "i0e", "i1e", "ndtr", "ndtri"]
+    ),
+    jax.lax.rsqrt,
+    lambda v: jnp.arccosh(1 + v) + jnp.arctan2(v, 1 - v) + jnp.clip(v, 0.2, 0.8) + v % 0.3,
+    lambda v: special.gammainc(2.5, v) + special.betainc(2.0, 3.0, v) + special.polygamma(2, v),
+    lambda v: special.zeta(3.0, 1 + v) + jnp.abs(jnp.exp(1j * v) + 2),
+]
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_every_elementwise_function_can_be_compiled_with_the_rows(part):
+    """XLA builds a kernel that it compiles whole by another route, which must know them all."""
+    data, x = np.random.default_rng(0).uniform(0.1, 0.9, 300), np.full(SIZE, 0.05)
+
+    def function(p, d):
+        return sum(f(d + p[0] * d) for f in ON_THE_UNIT_INTERVAL[part::4])
+
+    assert assert_right_on_every_path(function, data, x).rows is not None

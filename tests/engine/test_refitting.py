@@ -1,6 +1,9 @@
 """Compiled code is reused, and never after something that it depends on has changed."""
 
+import gc
+import weakref
 from functools import partial
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +13,8 @@ from jax.experimental.ode import odeint
 from jax.scipy.stats import norm
 
 import mlejax as mle
+from mlejax.evaluate.compiling import Style, kernel
+from mlejax.workflow import prepare
 
 Y = np.random.default_rng(0).normal(3, 1, 40)
 GLOBAL = {"factor": 1.0}
@@ -112,3 +117,102 @@ def test_new_data_compiles_nothing(mean, rows, compilations):
     compilations.clear()
     model.fit(y=np.random.default_rng(1).normal(size=rows), start={"m": 2.0})
     assert not compilations
+
+
+FACTOR = 1.0
+settings = ModuleType("settings")
+
+
+class Holder:
+    def scaled(self, m):
+        return m * FACTOR
+
+
+def with_default(m, factors=ARRAY):
+    return m * factors[0]
+
+
+def with_attribute(m):
+    return m * with_attribute.factor
+
+
+def recursive(m, depth=2):
+    return recursive(m, depth - 1) if depth else m * FACTOR
+
+
+def imported(m):
+    import os
+
+    return m * float(os.environ["MLEJAX_TEST_FACTOR"])
+
+
+HOLDER, LIST, LONG = Holder(), [1.0], np.ones(100_000)
+HIDING_PLACES = {
+    "number": lambda m, y: norm.logpdf(y, m * FACTOR),
+    "dict": lambda m, y: norm.logpdf(y, m * GLOBAL["factor"]),
+    "list": lambda m, y: norm.logpdf(y, m * sum(item for item in LIST)),
+    "array's mean": lambda m, y: norm.logpdf(y, m * ARRAY.mean()),
+    "long array": lambda m, y: norm.logpdf(y, m * LONG[-1]),
+    "helper": lambda m, y: norm.logpdf(y, scaled(m)),
+    "partial": lambda m, y, f=partial(with_default, factors=LIST): norm.logpdf(y, f(m)),
+    "default": lambda m, y: norm.logpdf(y, with_default(m)),
+    "recursion": lambda m, y: norm.logpdf(y, recursive(m)),
+    "scan": lambda m, y: norm.logpdf(y, jax.lax.scan(scan_body, m, length=1)[0]),
+    "module": lambda m, y: norm.logpdf(y, m * settings.factor),
+    "method": lambda m, y: norm.logpdf(y, HOLDER.scaled(m)),
+    "function's attribute": lambda m, y: norm.logpdf(y, with_attribute(m)),
+    "import": lambda m, y: norm.logpdf(y, imported(m)),
+    "globals()": lambda m, y: norm.logpdf(y, m * globals()["FACTOR"]),
+    "__globals__": lambda m, y: norm.logpdf(y, m * recursive.__globals__["FACTOR"]),
+    "NumPy's generator": lambda m, y: norm.logpdf(y, m * np.random.get_state()[1][0]),
+    "ufunc": lambda m, y, f=np.frompyfunc(scaled, 1, 1): norm.logpdf(y, m * f(1.0)),  # noqa: B008
+}
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_kept_trace_is_never_stale(place, monkeypatch):
+    model = mle.model(m=1.0)(HIDING_PLACES[place])
+    for factor in (1.0, 4.0, 1.0):
+        monkeypatch.setitem(globals(), "FACTOR", factor)
+        monkeypatch.setenv("MLEJAX_TEST_FACTOR", str(factor))
+        np.random.seed(int(factor))
+        GLOBAL["factor"] = ARRAY[:] = LONG[-1] = LIST[0] = factor
+        settings.factor = with_attribute.factor = factor
+        assert model.fit(y=Y).params["m"] == pytest.approx(Y.mean() / factor)
+
+
+def test_a_rebound_closure_and_penalty_are_seen():
+    factor = precision = 1.0
+    model = mle.model(m=1.0)(lambda m, y: norm.logpdf(y, m * factor))
+    for factor, precision in ((1.0, 0.0), (2.0, 0.0), (2.0, 30.0)):
+        fit = model.fit(y=Y, penalty=lambda m: -precision * m**2 / 2)  # noqa: B023
+        assert fit.params["m"] == pytest.approx(factor * Y.sum() / (40 * factor**2 + precision))
+
+
+def test_a_plain_function_is_traced_once_and_its_data_is_not_kept(monkeypatch):
+    traces, capture = [], prepare.capture
+    monkeypatch.setattr(prepare, "capture", lambda *given: traces.append(1) or capture(*given))
+    model = mle.model(m=0.0)(lambda m, y: mle.stats.norm.logpdf(y, jnp.sinh(m), np.sqrt(np.pi)))
+    for seed in range(3):
+        y = np.random.default_rng(seed).normal(size=40)
+        assert model.fit(y=y).params["m"] == pytest.approx(np.arcsinh(y.mean()))
+    assert len(traces) == 1
+    alive = weakref.ref(y)
+    del y
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_first_fit_of_a_regression_compiles_once(compilations):
+    X = np.column_stack([np.ones(40), np.arange(40.0) / 40])
+    model = mle.model(beta=mle.coefficients("X"), sigma=mle.positive())(
+        lambda beta, sigma, X, y: norm.logpdf(y, 1.07 * (X @ beta), sigma)
+    )
+    assert "beta[1]" in str(model.fit(X=X, y=Y))
+    assert len(compilations) == 1
+
+
+def test_a_kernel_does_without_an_option_that_is_refused():
+    style = Style(options=(("xla_no_such_option", 1),))
+    double = kernel(None, lambda: jax.make_jaxpr(lambda x: 2 * x)(1.0), style)
+    assert double(4.0)[0] == 8

@@ -8,10 +8,10 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from jax.scipy.stats import norm
+from jax.scipy.stats import nbinom, norm
 from numpy.testing import assert_allclose, assert_array_equal
 from scale_models import assert_answer, logit, logit_answer, logit_data, normal, normal_answer
-from scipy.stats import chi2
+from scipy.stats import chi2, poisson
 
 import mlejax as mle
 
@@ -214,3 +214,34 @@ def test_several_starts_raise_no_numpy_warning_in_the_worker_threads():
     with pytest.warns(mle.FitWarning, match="1 unbounded"):
         fits = normal.fit_many(y=y, starts=3)
     assert_each(list(fits)[1:], map(normal_answer, y[1:]))
+
+
+def test_a_result_does_not_depend_on_its_neighbours():
+    """Slow fits are set aside and resumed, at a moment that depends on the others."""
+    rng = np.random.default_rng(0)
+    y = rng.normal(rng.normal(0, 3, (3000, 1)), rng.lognormal(0, 1.5, (3000, 1)), (3000, 31))
+    order = rng.permutation(len(y))
+    fits, shuffled = normal.fit_many(y=y), normal.fit_many(y=y[order])
+    assert np.ptp(fits.iterations) > 5
+    assert_allclose(fits.params["sigma"], y.std(1), rtol=1e-6)
+    assert_allclose(fits.se["mu"], y.std(1) / np.sqrt(31), rtol=1e-5)
+    assert_array_equal(shuffled.iterations, fits.iterations[order])
+    assert_allclose(shuffled.cov, fits.cov[order], rtol=1e-10, atol=1e-20)
+
+
+def test_a_dispersion_that_runs_into_rounding_is_on_its_bound():
+    """SciPy's form of the density loses all its digits as the dispersion nears zero."""
+
+    @mle.model(mean=mle.positive(10.0), alpha=mle.positive())
+    def counts(mean, alpha, y):
+        return nbinom.logpmf(y, 1 / alpha, 1 / (1 + alpha * mean))
+
+    rng = np.random.default_rng(0)
+    y = 1.0 * rng.poisson(rng.uniform(5, 500, (4000, 1)), (4000, 24))
+    excess = y.var(1) / y.mean(1) - 1  # the sign of the score at the Poisson fit
+    y, excess = y[abs(excess) > 0.01], excess[abs(excess) > 0.01]
+    with pytest.warns(mle.FitWarning):
+        fits = counts.fit_many(y=y)
+    assert_array_equal(fits.status, np.where(excess > 0, "ok", "boundary"))
+    limit = poisson.logpmf(y, y.mean(1, keepdims=True)).sum(1)
+    assert_allclose(fits.loglik[excess < 0], limit[excess < 0], atol=1e-3, rtol=0)

@@ -30,6 +30,7 @@ from mlejax.trace.program import Program, flatten
 
 _TILE_VALUES = 64  # rows times lanes in one step of a CPU's loop over the rows
 _GPU_TILE = 64
+_MOST_UNROLLED = 14  # parameters; each entry of the Hessian is a loop to compile
 
 
 class Derivatives(NamedTuple):
@@ -142,7 +143,7 @@ class LaneForm:
     def unrolled(self, is_weighted: bool) -> tuple[Program, Program]:
         """The derivatives of one row's term, and of the scalars."""
         likelihood, form = self.likelihood, self.likelihood.rows
-        if form is None:
+        if form is None or likelihood.size > _MOST_UNROLLED:
             raise TooLarge
         prelude = with_selects(form.prelude, form.prelude.inputs[:1])
         tables = [prelude.types[slot].abstract() for slot in prelude.inputs[1:]]
@@ -231,8 +232,8 @@ def _elements(lane_form: LaneForm, lanes: Lanes, room: int) -> tuple[list[Any], 
     assert form is not None
     found: dict[int, list[Any]] = {}
     for i in form.tables:
-        own = lane_form.is_own[i]
-        found[i] = [e[None] if own else e for e in elements(widen(lanes.arrays[i]), own)]
+        is_own = lane_form.is_own[i]
+        found[i] = [e[None] if is_own else e for e in elements(widen(lanes.arrays[i]), is_own)]
     for i, axis in form.columns:
         array = lanes.arrays[i] if lane_form.is_own[i] else lanes.arrays[i][None]
         own = elements(widen(jnp.moveaxis(array, (axis + 1, 0), (0, 1))), 2)

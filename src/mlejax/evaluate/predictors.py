@@ -83,7 +83,7 @@ class PredictorObjective(BlockObjective):
     def compiled(
         self, name: Any, function: Callable[..., Any], cure: bool, combine: Any = tuple
     ) -> Callable[..., Any]:
-        """`function`, compiled when first called. In one fit, `name` fixes the arguments' shapes."""
+        """`function`, compiled at its first call. In one fit, `name` fixes the shapes."""
 
         def call(*arguments: Any) -> Any:
             if (name, cure) not in self._made:
@@ -159,7 +159,7 @@ class PredictorObjective(BlockObjective):
         self, kind: str, cure: bool, x: np.ndarray, jacobian: np.ndarray | None, sums: np.ndarray
     ) -> np.ndarray:
         size = self.channels.edges[-1]
-        value, gradient, hessian = 0.0, sums[1 : 1 + size], 0.0
+        value, gradient, hessian = np.zeros(()), sums[1 : 1 + size], np.zeros(())
         if not self._selection:
             value, gradient, hessian = self._chain(x, gradient, cure)[2:5]
         elif jacobian is not None:

@@ -16,7 +16,7 @@ from mlejax.evaluate.objective import Objective
 from mlejax.evaluate.threads import in_parallel
 from mlejax.solve.lockstep import Lane, Rules, Status, lockstep, starting_table
 
-_MOST_COMPILED = 24  # parameters; beyond that, LAPACK on the host is as fast
+_MOST_COMPILED = 64  # parameters; beyond that, LAPACK on the host is as fast
 _COMPILED_FROM = 64  # datasets; fewer do not repay the compilation
 _COMPILED_FROM_ROWS = 2**15  # unless they have room for this many rows between them
 _CPU_GROUP = 2**16, 64  # the most values and lanes that go in lockstep, to stay in the cache

@@ -77,25 +77,25 @@ def certify(problems: Problems, point: Point, tol: float, probe: float = PROBE) 
             & (np.abs(stray.value) < 0.01 * faint_gain(here) + 6 * blur)
         )
         certificate.unsteadiness[i] = worst / size
-        certificate.is_regular[i] &= _holds_inward(problems[i], here, own)
+        certificate.is_regular[i] &= _is_no_fluke(problems[i], here, own)
     return certificate
 
 
-def _holds_inward(problems: Problems, point: Point, certificate: Certificate) -> np.ndarray:
-    """For a maximum that all but touches a bound, whether its curvature lasts further in.
+def _is_no_fluke(problems: Problems, point: Point, certificate: Certificate) -> np.ndarray:
+    """For a maximum that all but touches a bound, whether its curvature stands further probes.
 
-    Rounding beside a bound can make a tiny peak on what is really a slope to that bound.
+    Rounding there can make a tiny peak on a slope to the bound, and pass one probe by chance.
     """
     errors = np.sqrt((certificate.root**2).sum(2))
-    below, above = point.x - problems.lower, problems.upper - point.x
-    holds, gaps = np.ones(len(errors), bool), np.minimum(below, above) / errors
-    if (i := np.flatnonzero((gaps < _TOUCHING).any(1))).size:
-        j, own = np.nanargmin(gaps[i], axis=1), take(certificate, i)
-        size = np.where(below < above, _TOUCHING, -_TOUCHING)[i, j] / errors[i, j]
-        step = own.covariance[np.arange(len(i)), j] * size[:, None]
-        holds[i] = (
-            np.abs(departure(problems[i], take(point, i), own, step).information).max((1, 2)) < 0.5
-        )
+    gaps = np.minimum(point.x - problems.lower, problems.upper - point.x) / errors
+    holds = np.ones(len(gaps), bool)
+    if not (i := np.flatnonzero((gaps < _TOUCHING).any(1))).size:
+        return holds
+    j, own = np.nanargmin(gaps[i], axis=1), take(certificate, i)
+    whole_gap = own.covariance[np.arange(len(i)), j] * (gaps[i, j] / errors[i, j])[:, None]
+    for share in (0.013, -0.009, 0.005):
+        stray = departure(problems[i], take(point, i), own, share * whole_gap)
+        holds[i] &= np.abs(stray.information).max((1, 2)) < STEADY
     return holds
 
 

@@ -13,6 +13,7 @@ from mlejax.solve.steps import Trial, faint_gain, resolution, try_step
 RUNAWAY = 1e25  # no log-likelihood is this large
 _TRIALS = 60
 _STREAK = 3  # of steps that fall short, after which they are lengthened
+_RACING = 0.3  # a step in the log that, repeated, means a run to a bound or to infinity
 _SPENT = 1e-7  # the gain to leave beside a bound that cannot be reached, where rounding grows
 _STALEST = 1e6  # how far a remembered scale may exceed the present one
 
@@ -162,7 +163,7 @@ def _advance(
     problems: Problems, state: _State, path: Chart, model: Quadratic, i: np.ndarray, iteration: int
 ) -> np.ndarray:
     """Give the problems `i` one accepted step, in place. Returns those that found none."""
-    stalled = []
+    stalled: list[np.ndarray] = []
     if (needs_radius := np.isinf(state.radius) & ~model.is_concave).any():
         first_radius = np.sqrt(1 + np.minimum(state.decrement, np.abs(state.point.value)))
         state.radius[needs_radius] = first_radius[needs_radius]
@@ -182,7 +183,7 @@ def _advance(
             _accept(problems, state, i, here, along, trial, iteration)
             return np.concatenate([*stalled, i[:0]])
         if took.any():
-            taken = (take(record, took) for record in (here, along, trial))
+            taken = take(here, took), take(along, took), take(trial, took)
             _accept(problems, state, i[took], *taken, iteration)
         lost_in_noise[i] += trial.is_faint
         is_hopeless = (trial.point.x == here.x).all(1) | (lost_in_noise[i] > 3) | is_levelling
@@ -203,13 +204,14 @@ def _accept(
     iteration: int,
 ) -> None:
     state.streak[i] = streak = (state.streak[i] + 1) * trial.falls_short
-    state.is_levelling[i] = trial.is_faint & (state.is_levelling[i] | (streak >= 2))
+    is_racing = (streak >= 2) & (np.abs(trial.step * path.is_curved) > _RACING).any(1)
+    state.is_levelling[i] = trial.is_faint & (state.is_levelling[i] | is_racing)
     is_long = np.abs(trial.point.x - before.x) > SHORT_STEP * np.minimum(path.below, path.above)
     state.is_close[i] = trial.is_newton & ~is_long.any(1)
     put(state.point, i, trial.point)
     if streak.max() >= _STREAK:
         _extrapolate(problems, state, i, before, path, trial.step)
-    _snap(problems, state, i, path.bend * trial.step < -0.3, iteration)
+    _snap(problems, state, i, path.bend * trial.step < -_RACING, iteration)
 
 
 def _extrapolate(

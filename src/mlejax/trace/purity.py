@@ -62,7 +62,7 @@ def fingerprint(value: Any) -> Hashable | None:
 
 
 def _described(value: Any, callers: tuple[Any, ...]) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
     if kind is float or isinstance(value, np.number | np.bool_):
@@ -113,7 +113,7 @@ def _function(function: Callable[..., Any], callers: tuple[Any, ...]) -> Hashabl
         raise _NoProof from None
     if vars(function).keys() - {"__wrapped__"}:  # attributes are state too
         raise _NoProof
-    found = [function.__defaults__, function.__kwdefaults__]
+    found: list[Any] = [function.__defaults__, function.__kwdefaults__]
     for is_global, name, *attributes in _reads(code):
         scopes = (function.__globals__, vars(builtins)) if is_global else (enclosed,)
         # What is in no scope is a variable of the function's own, or is never reached.

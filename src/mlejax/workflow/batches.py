@@ -93,7 +93,7 @@ class _Work:
 
     def solve_compiled(self, chosen: np.ndarray) -> np.ndarray:
         """Returns the datasets that were not certified."""
-        objective, uncertified = self.objective, []
+        objective, uncertified = self.objective, list[np.ndarray]()
         table = self._starting_tables(chosen)
         # A group does not wait for its slowest lanes. They go on later, among others like them.
         while len(chosen):
