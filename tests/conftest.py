@@ -1,6 +1,10 @@
+import os
 from pathlib import Path
 
 import pytest
+
+# Each process would otherwise claim three quarters of a GPU's memory, and tests run several.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @pytest.fixture(scope="session")

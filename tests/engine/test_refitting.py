@@ -147,6 +147,7 @@ def imported(m):
 
 
 HOLDER, LIST, LONG = Holder(), [1.0], np.ones(100_000)
+PARTIAL, UFUNC = partial(with_default, factors=LIST), np.frompyfunc(scaled, 1, 1)
 HIDING_PLACES = {
     "number": lambda m, y: norm.logpdf(y, m * FACTOR),
     "dict": lambda m, y: norm.logpdf(y, m * GLOBAL["factor"]),
@@ -154,7 +155,7 @@ HIDING_PLACES = {
     "array's mean": lambda m, y: norm.logpdf(y, m * ARRAY.mean()),
     "long array": lambda m, y: norm.logpdf(y, m * LONG[-1]),
     "helper": lambda m, y: norm.logpdf(y, scaled(m)),
-    "partial": lambda m, y, f=partial(with_default, factors=LIST): norm.logpdf(y, f(m)),
+    "partial": lambda m, y: norm.logpdf(y, PARTIAL(m)),
     "default": lambda m, y: norm.logpdf(y, with_default(m)),
     "recursion": lambda m, y: norm.logpdf(y, recursive(m)),
     "scan": lambda m, y: norm.logpdf(y, jax.lax.scan(scan_body, m, length=1)[0]),
@@ -165,7 +166,7 @@ HIDING_PLACES = {
     "globals()": lambda m, y: norm.logpdf(y, m * globals()["FACTOR"]),
     "__globals__": lambda m, y: norm.logpdf(y, m * recursive.__globals__["FACTOR"]),
     "NumPy's generator": lambda m, y: norm.logpdf(y, m * np.random.get_state()[1][0]),
-    "ufunc": lambda m, y, f=np.frompyfunc(scaled, 1, 1): norm.logpdf(y, m * f(1.0)),  # noqa: B008
+    "ufunc": lambda m, y: norm.logpdf(y, m * UFUNC(1.0)),
 }
 
 

@@ -14,6 +14,8 @@ from scale_models import assert_answer, logit, logit_answer, logit_data, normal,
 from scipy.stats import chi2, poisson
 
 import mlejax as mle
+from mlejax.solve import batch
+from mlejax.workflow import together
 
 # Only a batch of more than 64 datasets goes to the compiled solver.
 FEW, MANY = 9, 100
@@ -245,3 +247,27 @@ def test_a_dispersion_that_runs_into_rounding_is_on_its_bound():
     assert_array_equal(fits.status, np.where(excess > 0, "ok", "boundary"))
     limit = poisson.logpmf(y, y.mean(1, keepdims=True)).sum(1)
     assert_allclose(fits.loglik[excess < 0], limit[excess < 0], atol=1e-3, rtol=0)
+
+
+def test_a_shared_table_that_is_read_where_the_parameter_says():
+    @mle.model(rate=mle.positive(0.5))
+    def waits(rate, logs, t):
+        at = jnp.clip(rate * t * 8, 0, 63).astype(int)
+        return jnp.log(rate) - rate * t + logs[at] - jnp.log(1.0 + at)
+
+    t = np.random.default_rng(0).exponential(2, (MANY, 23))
+    fits = waits.fit_many(t=t, logs=mle.shared(np.log1p(np.arange(64.0))))  # which cancels
+    assert_allclose(fits.params["rate"], 1 / t.mean(1), rtol=1e-6)
+    assert_allclose(fits.se["rate"], 1 / t.mean(1) / np.sqrt(23), rtol=1e-5)
+
+
+def test_the_code_for_a_gpu_is_right_on_any_device(monkeypatch):
+    plain = together.LaneForm
+    monkeypatch.setattr(together, "LaneForm", lambda *given: plain(*given[:-1], "gpu"))
+    monkeypatch.setattr(batch, "_GPU_GROUP", (2**23, 64))
+    y = np.random.default_rng(0).normal(0, np.geomspace(0.01, 100, 300)[:, None], (300, 131))
+    y[7, 3] = np.nan
+    with pytest.warns(mle.FitWarning, match="1 bad_data"):
+        fits = normal.fit_many(y=y)
+    kept = np.delete(np.arange(300), 7)
+    assert_each(map(fits.__getitem__, kept), map(normal_answer, y[kept]))

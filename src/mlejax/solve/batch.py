@@ -16,7 +16,7 @@ from mlejax.evaluate.objective import Objective
 from mlejax.evaluate.threads import in_parallel
 from mlejax.solve.lockstep import Lane, Rules, Status, lockstep, starting_table
 
-_MOST_COMPILED = 64  # parameters; beyond that, LAPACK on the host is as fast
+_MOST_COMPILED = 64  # parameters
 _COMPILED_FROM = 64  # datasets; fewer do not repay the compilation
 _COMPILED_FROM_ROWS = 2**15  # unless they have room for this many rows between them
 _CPU_GROUP = 2**16, 64  # the most values and lanes that go in lockstep, to stay in the cache
@@ -91,8 +91,11 @@ class LaneObjective(Objective):
         assert self.rules is not None
         lanes = min(self.lanes, room)
         groups = -(-len(datasets) // lanes)
-        data = self.form.map_own(partial(_in_room, room), self.supply(datasets, groups * lanes))
-        table = _table_in_room(table, room, groups * lanes)
+        data = self.supply(datasets, groups * lanes)
+        if self.is_on_host or groups * lanes < room:
+            data = self.form.map_own(partial(_in_room, room), data)
+        if table.ndim == 2:  # else it is one column for all, which is less to send to a GPU
+            table = _table_in_room(table, room, groups * lanes)
         arguments = table, self._placed(data, device), self.rules, np.array([groups, stragglers])
         name = signature(arguments), self.needs_cure
         if name not in self._solvers:
@@ -160,8 +163,6 @@ def filled(array: np.ndarray, count: int) -> np.ndarray:
 
 def _in_room(room: int, array: Any) -> Any:
     """`array` at the start of one with `room` rows, which XLA's CPU can read in place."""
-    if isinstance(array, jax.Array) and len(array) == room:
-        return array
     roomy = aligned_empty((room, *array.shape[1:]), array.dtype)
     roomy[: len(array)] = array
     return roomy
@@ -180,8 +181,8 @@ def _solve(
     form: LaneForm, lanes: int, cure: bool, table: Any, data: Lanes, rules: Rules, counts: Any
 ) -> list[jax.Array]:
     """Groups of `lanes` go in turn. `counts` says how many there are, and their stragglers."""
-    size, room = Lane.of(table).x.shape
-    on_cpu = form.platform == "cpu"
+    table = table if table.ndim == 2 else jnp.broadcast_to(table[:, None], (len(table), lanes))
+    (size, room), on_cpu = Lane.of(table).x.shape, form.platform == "cpu"
 
     def solve_group(i: Any, results: Any) -> Any:
         part = partial(jax.lax.dynamic_slice_in_dim, start_index=i * lanes, slice_size=lanes)

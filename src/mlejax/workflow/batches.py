@@ -24,7 +24,8 @@ from mlejax.workflow.solvers import solve
 from mlejax.workflow.tally import Tally
 
 _COMPILED_ITERATIONS = 60
-_STRAGGLING = {"cpu": 1 / 4}  # the share of lanes left running; elsewhere, their data is sent again
+# The share of lanes that a group leaves running. A GPU must be sent their data again.
+_CPU_STRAGGLING, _GPU_STRAGGLING = 1 / 4, 1 / 32
 _HOST_VALUES = 2**17  # in the Hessians of the datasets that the careful solver takes at once
 
 
@@ -95,9 +96,9 @@ class _Work:
         """Returns the datasets that were not certified."""
         objective, uncertified = self.objective, list[np.ndarray]()
         table = self._starting_tables(chosen)
+        share = _CPU_STRAGGLING if objective.form.platform == "cpu" else _GPU_STRAGGLING
         # A group does not wait for its slowest lanes. They go on later, among others like them.
         while len(chosen):
-            share = _STRAGGLING.get(objective.form.platform, 1 / 32)
             stragglers = int(share * objective.lanes) if len(chosen) > 4 * objective.lanes else 0
             left, running, tables = zip(
                 *objective.solve(table, chosen, stragglers, self._record), strict=True
@@ -110,7 +111,9 @@ class _Work:
         if len(self.start.x) > 1:
             return lambda part: starting_table(self.starts(chosen[part]).T)
         common = starting_table(self.starts(chosen[: self.objective.chunk]).T)
-        return lambda part: common[:, : len(chosen[part])]
+        if self.objective.form.platform != "cpu":
+            return lambda part: common[:, 0]
+        return lambda part: common[:, : len(chosen[part])]  # so one kernel serves for resuming too
 
     def _record(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The datasets that are left to the host, those still running, and the latter's table."""
