@@ -227,3 +227,14 @@ def test_every_elementwise_function_can_be_compiled_with_the_rows(part):
         return sum(f(d + p[0] * d) for f in ON_THE_UNIT_INTERVAL[part::4])
 
     assert assert_right_on_every_path(function, data, x).rows is not None
+
+
+def test_coefficients_that_are_linear_in_the_parameters_agree_on_every_path():
+    rng = np.random.default_rng(0)
+    data = {"X": rng.normal(size=(300, 3)), "g": rng.integers(3, size=300)}
+
+    def function(p, d):
+        table = jnp.concatenate([p[3:5] @ np.array([[1.0, 2.0], [0.0, 3.0]]) + 1, -p[5:6]])
+        return jnp.sin(d["X"] @ (p[:3] - p[4:]) * table[d["g"]])
+
+    assert_right_on_every_path(function, data, rng.normal(size=SIZE))

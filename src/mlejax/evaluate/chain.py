@@ -1,9 +1,9 @@
 """From the parameters to the channels' coefficients, and derivatives back again."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,26 +13,51 @@ from mlejax.evaluate.derivatives import in_working_mode
 from mlejax.evaluate.unrolling import REARRANGEMENTS
 from mlejax.evaluate.whole import widen
 from mlejax.trace.channels import Channels, Source
+from mlejax.trace.program import Op
 from mlejax.trace.rows import RowForm
 
+_LINEAR = frozenset([*REARRANGEMENTS, "add", "cumsum", "neg", "sub"]) - {"stop_gradient"}
 
-def selection(
-    form: RowForm, channels: Channels, tables: Sequence[Any]
-) -> tuple[np.ndarray, list[Any]] | None:
-    """Each coefficient's place among the parameters, and the fixed links, if nothing is computed.
 
-    That is the usual case, and then the chain rule needs no kernel.
+class Affine(NamedTuple):
+    """Coefficients that are ``offset + jacobian @ x``, so that the chain rule needs no kernel."""
+
+    offset: np.ndarray | float
+    jacobian: np.ndarray | None  # None for the identity
+    fixed_links: list[Any]
+
+
+def unless_identity(jacobian: np.ndarray) -> np.ndarray | None:
+    return None if np.array_equal(jacobian, np.eye(jacobian.shape[1])) else jacobian
+
+
+def affine(
+    form: RowForm, channels: Channels, tables: Sequence[Any], at_zero: Callable[[], list[Any]]
+) -> Affine | None:
+    """The chain rule as constants, if it is linear. `at_zero` gives `chain_rule` at x = 0.
+
+    Usually the coefficients are only picked out of x, and then nothing is compiled for them.
     """
     prelude = form.prelude
     moving = prelude.downstream(prelude.inputs[:1])
-    only_picks = all(
-        op.name in REARRANGEMENTS and moving.issuperset(op.inputs) for op in prelude.ops
-    )
-    if not only_picks or len(prelude.outputs) > form.links:
+
+    def is_linear(op: Op) -> bool:
+        count = sum(slot in moving for slot in op.inputs)
+        return not count or op.name in _LINEAR or (op.name == "dot_general" and count == 1)
+
+    if len(prelude.outputs) > form.links or not all(map(is_linear, prelude.ops)):
         return None
+    if not all(op.name in REARRANGEMENTS and moving.issuperset(op.inputs) for op in prelude.ops):
+        offset, jacobian, _, _, _, *fixed = at_zero()
+        return Affine(offset, unless_identity(jacobian), fixed)
     ops = tuple(op._replace(apply=REARRANGEMENTS[op.name]) for op in prelude.ops)
-    places = np.arange(prelude.types[prelude.inputs[0]].shape[0])
-    return _linked(form, channels, replace(prelude, ops=ops)(places, *map(widen, tables)), np)
+    each = np.arange(prelude.types[prelude.inputs[0]].shape[0])
+    places, fixed = _linked(
+        form, channels, replace(prelude, ops=ops)(each, *map(widen, tables)), np
+    )
+    return Affine(
+        0.0, None if np.array_equal(places, each) else 1.0 * (places[:, None] == each), fixed
+    )
 
 
 def chain_rule(

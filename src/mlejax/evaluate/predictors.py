@@ -7,16 +7,16 @@ give the gradient g and Hessian H in c, and `chain` takes those to the parameter
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from mlejax.errors import InputError
 from mlejax.evaluate.blocks import BlockObjective, row_key
-from mlejax.evaluate.chain import chain_rule, selection
+from mlejax.evaluate.chain import affine, chain_rule, unless_identity
 from mlejax.evaluate.channel_sums import (
     TILED_BLOCK,
     Pass,
@@ -31,10 +31,7 @@ from mlejax.evaluate.feeds import Feed, HostFeed
 from mlejax.evaluate.fusing import with_shared_work_stored
 from mlejax.evaluate.kernels import HEAVY, operations
 from mlejax.evaluate.rewrites import with_fast_functions
-from mlejax.evaluate.row_derivatives import (
-    MOST_SCALARS,
-    pairs,
-)
+from mlejax.evaluate.row_derivatives import MOST_SCALARS, pairs
 from mlejax.evaluate.row_terms import channel_derivatives
 from mlejax.evaluate.unrolling import LARGEST_UNROLLED, TooLarge
 from mlejax.trace.channels import Channels
@@ -66,12 +63,18 @@ class PredictorObjective(BlockObjective):
             operations(channels.row) * (1 + channels.count) + width * (4 + width / 16)
         )
         self.row_program("hessian")
-        self._selection = selection(self.form, channels, self.tables)
-        if likelihood.has_own_rules and not self._selection:
-            try:
-                self.coefficients(np.zeros(likelihood.size), False)
-            except InputError:  # a rule that calls out of JAX, which the blocks can difference
-                raise TooLarge from None
+        try:
+            self._affine = affine(self.form, channels, self.tables, self._chain_at_zero)
+            self.fixed_links = (
+                self._affine.fixed_links if self._affine else self._chain_at_zero()[5:]
+            )
+        except InputError:  # a rule that calls out of JAX, which the blocks can difference
+            raise TooLarge from None
+
+    def sample(self, count: int, rng: np.random.Generator) -> Self:
+        part = super().sample(count, rng)
+        part._passes = {}
+        return part
 
     def row_program(self, order: str) -> Program:
         if order not in self._programs:
@@ -85,15 +88,16 @@ class PredictorObjective(BlockObjective):
     ) -> Callable[..., Any]:
         """`function`, compiled at its first call. In one fit, `name` fixes the shapes."""
 
-        def call(*arguments: Any) -> Any:
-            if (name, cure) not in self._made:
-                key = row_key(
-                    self.likelihood, "predictors", self.checked, name, signature(arguments)
-                )
-                style = Style(cure, options=compiler_options(self.feed.platform, is_serial=True))
+        made, key = self._made, row_key(self.likelihood, "predictors", self.checked, name)
+        style = Style(cure, options=compiler_options(self.feed.platform, is_serial=True))
+
+        def call(*arguments: Any) -> Any:  # with no `self`, whose data a cycle would keep alive
+            if (name, cure) not in made:
                 trace = partial(jax.make_jaxpr(function), *arguments)
-                self._made[name, cure] = kernel(key, trace, style, combine)
-            return self._made[name, cure](*arguments)
+                made[name, cure] = kernel(
+                    key and (key, signature(arguments)), trace, style, combine
+                )
+            return made[name, cure](*arguments)
 
         return call
 
@@ -102,25 +106,16 @@ class PredictorObjective(BlockObjective):
         share = np.float64(self.feed.count / self.all_rows)
         return list(map(np.asarray, function(x, slopes, share, self.tables)))
 
+    def _chain_at_zero(self) -> list[np.ndarray]:
+        return self._chain(np.zeros(self.likelihood.size), np.zeros(self.channels.edges[-1]), False)
+
     def coefficients(self, x: np.ndarray, cure: bool) -> tuple[np.ndarray, np.ndarray | None]:
         """c, and its Jacobian unless that is the identity."""
-        if self._selection:
-            return x[self._selection[0]], self._picker
+        if self._affine:
+            offset, jacobian, _ = self._affine
+            return offset + (x if jacobian is None else jacobian @ x), jacobian
         coefficients, jacobian, *_ = self._chain(x, np.zeros(self.channels.edges[-1]), cure)
-        return coefficients, None if np.array_equal(jacobian, np.eye(len(x))) else jacobian
-
-    @cached_property
-    def _picker(self) -> np.ndarray | None:
-        assert self._selection
-        places, each = self._selection[0], np.arange(self.likelihood.size)
-        return None if np.array_equal(places, each) else 1.0 * (places[:, None] == each)
-
-    @cached_property
-    def fixed_links(self) -> list[np.ndarray]:
-        if self._selection:
-            return self._selection[1]
-        zeros = np.zeros(self.likelihood.size), np.zeros(self.channels.edges[-1])
-        return self._chain(*zeros, False)[5:]
+        return coefficients, unless_identity(jacobian)
 
     def sums(
         self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool
@@ -129,9 +124,9 @@ class PredictorObjective(BlockObjective):
             return super().sums(kind, x, datasets, basis, cure)
         if kind == "gradient" and self.cost < HEAVY:
             kind = "hessian"  # cheaper than compiling again
-        if (kind, cure, self.feed) not in self._passes:
-            self._passes[kind, cure, self.feed] = self._pass(kind, cure)
-        one_pass = self._passes[kind, cure, self.feed]
+        if (kind, cure) not in self._passes:
+            self._passes[kind, cure] = self._pass(kind, cure)
+        one_pass = self._passes[kind, cure]
         places = [self.coefficients(point, cure) for point in x]
         # Where a pass is one call, each begins before the one before has been waited for.
         found = [one_pass(coefficients) for coefficients, _ in places]
@@ -142,28 +137,29 @@ class PredictorObjective(BlockObjective):
         """A function from c to the sums over all the blocks."""
         feed, row = self.feed, self.row_program("hessian" if kind == "hessian" else "gradient")
         plan = Pass(self.form, self.channels, row, self.checked, kind, feed.block_rows)
+        links = self.fixed_links
         if isinstance(feed, HostFeed) and suits_blas(plan, feed.columns):
             if 4 * feed.count <= plan.size:  # this route cannot skip padding, but compiles quickly
                 feed = feed.in_blocks_of(max(1024, 1 << (feed.count - 1).bit_length()))
                 plan = replace(plan, size=feed.block_rows)
             rows = self.compiled(("rows", kind, plan.size), partial(weighted_rows, plan), cure)
-            return lambda c: feed.total(partial(blas_sums, plan, rows, c, self.fixed_links))
+            return lambda c: feed.total(partial(blas_sums, plan, rows, c, links))
         if isinstance(feed, HostFeed) and feed.block_rows < TILED_BLOCK:
             feed, plan = feed.in_blocks_of(TILED_BLOCK), replace(plan, size=TILED_BLOCK)
         name = kind, plan.size, isinstance(feed, ResidentFeed) and feed.count
         function = partial(compiled_sums, plan, feed.platform == "cpu")
         block_sums = self.compiled(name, function, cure, packed)
-        return lambda c: feed.total(partial(block_sums, c, self.fixed_links), plan.tile)
+        return lambda c: feed.total(partial(block_sums, c, links), plan.tile)
 
     def _chained(
         self, kind: str, cure: bool, x: np.ndarray, jacobian: np.ndarray | None, sums: np.ndarray
     ) -> np.ndarray:
         size = self.channels.edges[-1]
         value, gradient, hessian = np.zeros(()), sums[1 : 1 + size], np.zeros(())
-        if not self._selection:
+        if not self._affine:
             value, gradient, hessian = self._chain(x, gradient, cure)[2:5]
         elif jacobian is not None:
-            gradient = np.bincount(self._selection[0], gradient, len(x))
+            gradient = gradient @ jacobian
         if kind in ("gradient", "slope"):
             return np.concatenate([[sums[0] + value], gradient])
         matrix = _symmetric(sums[1 + size :], self.channels.edges)

@@ -191,7 +191,7 @@ def _judged(rules: Rules, lane: Lane, model: _Model, is_close: jax.Array) -> jax
     is_certified &= model.distance**2 < 100 * rules.tol
     is_certified &= change * model.distance < 2 * _ERROR_BUDGET * lane.distance
     is_widening = is_telling & (change > 0.4) & (lane.distance < _LEVEL)
-    is_adrift = (model.longest > 0.5) & (lane.iterations >= 0)
+    is_adrift = (model.longest > 0.5) & (lane.iterations >= 0)  # a start gets one step
     is_levelling = is_widening | ((model.distance < _LEVEL / 2) & is_adrift)
     is_levelling |= (model.distance < _LEVEL) & ~model.is_concave
     otherwise = jnp.where(is_levelling, Status.LEVELLING, Status.RUNNING)
