@@ -238,3 +238,22 @@ def test_coefficients_that_are_linear_in_the_parameters_agree_on_every_path():
         return jnp.sin(d["X"] @ (p[:3] - p[4:]) * table[d["g"]])
 
     assert_right_on_every_path(function, data, rng.normal(size=SIZE))
+
+
+def _ignoring_its_rows(m, y):
+    return jax.lax.scan(lambda total, _: (total + m / 30, total), 0.0 * m, y)[0]
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        lambda m, y: mle.stats.t.logpdf(m - y, 4) * 0 + norm.logpdf(y, m),
+        lambda m, y: norm.logpdf(y, jnp.where(True, m, jnp.sin(y))),
+        lambda m, y: norm.logpdf(y, _ignoring_its_rows(m, y)),
+        lambda m, y: norm.logpdf(y, m + jax.lax.scan(lambda c, _: (c, None), 0 * m, y[:0])[0]),
+    ],
+)
+def test_a_kernel_may_have_operands_that_it_never_reads(terms):
+    y, model = np.random.default_rng(0).normal(size=(64, 30)), mle.model(m=1.0)(terms)
+    assert model.fit(y=y[0]).params["m"] == pytest.approx(y[0].mean())
+    assert_allclose(model.fit_many(y=y).params["m"], y.mean(1), atol=1e-7)

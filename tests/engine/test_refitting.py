@@ -217,3 +217,36 @@ def test_a_kernel_does_without_an_option_that_is_refused():
     style = Style(options=(("xla_no_such_option", 1),))
     double = kernel(None, lambda: jax.make_jaxpr(lambda x: 2 * x)(1.0), style)
     assert double(4.0)[0] == 8
+
+
+@pytest.mark.parametrize("place", ["dict", "method", "array"])
+def test_an_old_fit_never_mixes_in_a_changed_function(place, monkeypatch):
+    terms = HIDING_PLACES.get(place) or (lambda m, y: norm.logpdf(y, (m * (0 + ARRAY)).mean()))
+    GLOBAL["factor"] = ARRAY[:] = 1.0
+    model = mle.model(m=1.0)(terms)
+    fit, fits = model.fit(y=Y), model.fit_many(y=[Y, Y[:25], Y[:9]])
+    later = [
+        lambda: fit.refit(fix={"m": 3.0}),
+        lambda: fit.bootstrap(5, simulate=lambda rng, m: {"y": rng.normal(m, 1, 40)}),
+        lambda: fits.refit(fix={"m": 3.0}),
+        lambda: fits[1].confint(method="profile"),
+    ]
+    for use in later:
+        use()
+    monkeypatch.setitem(globals(), "FACTOR", 2.0)
+    GLOBAL["factor"] = ARRAY[:] = 2.0
+    for use in later:
+        with pytest.raises(mle.InputError, match="no longer computes"):
+            use()
+    limits = Y.mean() + np.array([-1.959964, 1.959964]) / 40**0.5
+    assert fit.confint(method="profile")["m"] == pytest.approx(limits)
+
+
+def test_an_old_mixed_fit_refuses_a_changed_function():
+    GLOBAL["factor"] = 1.0
+    model = mle.model(m=1.0, u=mle.random(by="g"))(lambda m, u, y: norm.logpdf(y, scaled(m) + u))
+    fit = model.fit({"y": Y, "g": np.arange(40) // 4}, quadrature=1)
+    assert fit.refit(starts=1).params["m"] == pytest.approx(Y.mean())
+    GLOBAL["factor"] = 2.0
+    with pytest.raises(mle.InputError, match="no longer computes"):
+        fit.refit(starts=1)

@@ -271,3 +271,13 @@ def test_the_code_for_a_gpu_is_right_on_any_device(monkeypatch):
         fits = normal.fit_many(y=y)
     kept = np.delete(np.arange(300), 7)
     assert_each(map(fits.__getitem__, kept), map(normal_answer, y[kept]))
+
+
+def test_separated_datasets_count_the_rank_of_their_design():
+    rng = np.random.default_rng(0)
+    X = [np.c_[np.ones(n), rng.integers(1, 4, (n, 2))] for n in rng.integers(1, 8, MANY)]
+    y = [1.0 * (rng.random(len(own)) < 0.4) for own in X]
+    with pytest.warns(mle.FitWarning):
+        fits = logit.fit_many(X=X, y=y)
+    assert (fits.status == "diverging").sum() > 50
+    assert_array_equal(fits.nparams, list(map(np.linalg.matrix_rank, X)))

@@ -12,9 +12,9 @@ from mlejax.diagnose.case import Case
 from mlejax.diagnose.ladders import LEVEL, Ladder, climb_ladders
 from mlejax.diagnose.suspects import suspects, weakly_pressed
 from mlejax.diagnose.verdict import Cause
-from mlejax.solve.certificate import NOISE_LIMITED
+from mlejax.solve.certificate import NOISE_LIMITED, own_scale
 from mlejax.solve.problem import take
-from mlejax.solve.quadratic import diagonal
+from mlejax.solve.quadratic import diagonal, quadratic
 
 _HOLDING_ROUNDS = 12
 
@@ -45,6 +45,7 @@ def probe_flatness(case: Case) -> None:
     _resume_from_rises(case, owner, down, up)
     _release_identified(case, owner, j, profile.is_identified)
     _blame_flat(case, owner, j, profile)
+    _recount_at_finite_points(case)
 
 
 def _hold_until_regular(case: Case) -> None:
@@ -127,6 +128,21 @@ def _blame_flat(case: Case, owner: np.ndarray, j: np.ndarray, profile: _Profile)
     retreat = case.verdict.retreat  # from every run at once, since each may perfect other rows
     np.add.at(retreat, owner[runs_off], (profile.behind.last - retreat[owner])[runs_off])
     np.clip(retreat, case.problems.lower, case.problems.upper, out=retreat)
+
+
+def _recount_at_finite_points(case: Case) -> None:
+    """At infinity, whole directions look flat that are identified anywhere short of it.
+
+    So the directions that count as not identified are those that are flat on the way there too.
+    """
+    if not (i := np.flatnonzero((case.verdict.causes == Cause.DIVERGING).any(1))).size:
+        return
+    problems, start, counts = case.problems[i], case.start[i], []
+    for share in (0.0, 1e-3, 0.03):
+        point = problems.at(start + share * (case.point.x[i] - start))
+        is_null = quadratic(problems, point, ~problems.held, own_scale(point)).is_null
+        counts.append(np.where(np.isfinite(point.value), is_null.sum(1), case.verdict.redundant[i]))
+    case.verdict.redundant[i] = np.min(counts, axis=0)
 
 
 def _blame_cones(case: Case, owner: np.ndarray, j: np.ndarray) -> np.ndarray:

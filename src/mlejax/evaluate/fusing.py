@@ -42,11 +42,27 @@ _CHEAP = frozenset(
 def in_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     """``function(*arguments)``, marked as XLA itself marks a small loop that it compiles whole.
 
-    Only slices, loops and elementwise arithmetic may be inside.
+    Only slices, loops and elementwise arithmetic may be inside. XLA aborts the process if such
+    a kernel has an operand that it never reads, so one result is made to depend on them all.
     """
-    (first, *rest), structure = jax.tree.flatten(jax.jit(function)(*arguments))
-    marked = set_xla_metadata(first, xla_cpu_small_call="true", inlineable="false")
-    return jax.tree.unflatten(structure, [marked, *rest])
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    operands = list(map(jnp.asarray, [*closed.consts, *jax.tree.leaves(arguments)]))
+    floats = [i for i, out in enumerate(closed.out_avals) if out.dtype == np.float64 and out.size]
+    if not floats or not all(
+        a.size and a.dtype in (np.float64, np.int64, np.int32, bool) for a in operands
+    ):
+        return function(*arguments)
+    last, count = floats[-1], len(closed.consts)
+
+    def anchored(*operands: jax.Array) -> list[jax.Array]:
+        results = jax.core.eval_jaxpr(closed.jaxpr, operands[:count], *operands[count:])
+        corners = (lax.slice(a, [0] * a.ndim, [1] * a.ndim).reshape(()) for a in operands)
+        results[last] /= _hidden_one(sum((c.astype(np.int64) for c in corners), np.int64(0)))
+        return results
+
+    results = jax.jit(anchored)(*operands)
+    results[last] = set_xla_metadata(results[last], xla_cpu_small_call="true", inlineable="false")
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def with_scans_in_one_kernel(program: Program) -> Program:
@@ -102,10 +118,14 @@ def stored(x: jax.Array) -> jax.Array:
 
 @jax.jit
 def _over_one(x: jax.Array) -> jax.Array:
-    """XLA never repeats a division, and LLVM sees that this one does nothing.
+    """XLA never repeats a division, and this one costs nothing.
 
     `optimization_barrier` would do, but before JAX 0.12 it is removed too early.
     """
-    bits = lax.bitcast_convert_type(x, jnp.int64)
-    zero = lax.shift_right_logical(lax.shift_right_logical(bits, 63), 1)
-    return x / lax.bitcast_convert_type(zero | np.float64(1).view(np.int64), jnp.float64)
+    return x / _hidden_one(lax.bitcast_convert_type(x, jnp.int64))
+
+
+def _hidden_one(bits: Any) -> jax.Array:
+    """1.0, which to XLA depends on `bits`, and to LLVM after it does not."""
+    zero = lax.shift_right_logical(lax.shift_right_logical(bits, np.int64(63)), np.int64(1))
+    return lax.bitcast_convert_type(zero | np.float64(1).view(np.int64), jnp.float64)

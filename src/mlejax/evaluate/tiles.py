@@ -70,7 +70,7 @@ def summed_derivatives(
         def on_tile(i: Any) -> list[jax.Array]:
             flags, *rows = (_tile(array, i) for array in prepared)
             value, *rest = on_columns(body, *constants, *rows)
-            found = jnp.broadcast_arrays(value + flags, *rest)
+            found = list(jnp.broadcast_arrays(value + flags, *rest))
             # A CPU vectorises only elementwise adds, and a GPU fuses one joint sum.
             return found if tiling.on_cpu else _joint_sum(found)
 

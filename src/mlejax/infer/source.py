@@ -45,6 +45,7 @@ class Origin:
     rows: Rows
     cov: Any  # the kind of covariance, with any clusters as codes
     is_intact: Callable[[], bool]  # is the data still what was fitted?
+    require_same_function: Callable[[], None]  # for whatever will trace it again
     refit: Callable[..., Any]  # from changed keywords to the new result
     require_rows: Callable[[str], None]  # refuses this use unless rows hold the whole likelihood
     given: Given

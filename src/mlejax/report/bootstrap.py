@@ -224,6 +224,7 @@ def bootstrap_of(
     if simulate is not None:
         if cluster is not None:
             raise InputError("Give `cluster` or `simulate`, not both.")
+        source.require_same_function()
         groups, scheme, draws = None, "simulated data", source.simulated(x, simulate, count, seed)
     else:
         if isinstance(source.cov, Hac) and cluster is None:

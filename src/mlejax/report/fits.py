@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
-from operator import index
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -55,7 +54,12 @@ class Fits(Results, BatchPlots):
         return len(self.keys)
 
     def __getitem__(self, position: int) -> Fit:
-        i = range(len(self))[index(position)]
+        if not isinstance(position, SupportsIndex):
+            raise TypeError(
+                f"fits[i] takes a position, not {position!r}. To find that of a key, use "
+                "fits.keys.tolist().index(key)."
+            )
+        i = range(len(self))[position]
         title, estimates = f"{self.title} on dataset {self.keys[i]}", self._estimates.one(i)
 
         @cache

@@ -156,6 +156,7 @@ def parameter_limits(
 
 def _offer(source: Source, estimates: Estimates, x: np.ndarray) -> Any:
     """The fit from the higher point `x`, which a warning announces and carries as `fit`."""
+    source.require_same_function()
     better = source.restart(x, source.cov)
     own = {name: getattr(source, name) for name in ("refit", "given", "coded")}
     better = replace(better, _source=replace(better._source, **own))

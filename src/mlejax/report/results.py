@@ -193,6 +193,7 @@ class Results(Shown, Savable):
             kind = self._kind(origin, changes["cov"])
             if kind is not None or changes["cov"] is None:
                 return self._with_covariance(origin, kind, changes["cov"])
+        origin.require_same_function()
         found: Self = origin.refit(**changes)
         keeps_count = not changes.keys() & {"freq_weights", "sampling_weights", "missing", "unit"}
         has_fewer = np.sum(found.nobs) < np.sum(self.nobs)

@@ -60,6 +60,13 @@ class Likelihood:
         """The same likelihood on other `data`, given as its leaves."""
         return replace(self, arrays=(*data, *self.arrays[len(data) :]))
 
+    def computes_as(self, other: "Likelihood") -> bool:
+        """Whether the two have the same program and captured the same values."""
+        captured = (own.arrays[len(own.labels) :] for own in (self, other))
+        return self.terms.program.key == other.terms.program.key and all(
+            a is b or np.array_equal(a, b, equal_nan=True) for a, b in zip(*captured, strict=True)
+        )
+
     def strict(self) -> "Likelihood":
         """The same likelihood, in which an index that is out of range spoils the terms."""
         terms = replace(self.terms, program=strict(self.terms.program))

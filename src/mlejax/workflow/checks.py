@@ -104,6 +104,16 @@ def require_independent_rows(
         raise refusal
 
 
+def require_same_function(fitted: Likelihood, retrace: Callable[[], Likelihood]) -> None:
+    """Refuse to trace a function again for an old fit, if it is no longer the one `fitted`."""
+    # Some traces, such as those with a callback, never equal each other, and so show nothing.
+    if not (now := retrace()).computes_as(fitted) and now.computes_as(retrace()):
+        raise InputError(
+            "The model's function no longer computes what was fitted: a global, a closure or a "
+            "helper that it reads has changed. Restore that, or call `fit` for the changed model."
+        )
+
+
 def row_count(dataset: Dataset) -> int:
     leaves = jax.tree.leaves(dataset.unshared)
     return max((leaf.shape[0] for leaf in leaves if leaf.shape), default=0)

@@ -1,7 +1,7 @@
 """The user's function as one term for each observation, given the random effects."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -48,6 +48,7 @@ class Tracer:
     options: Options
     effects: Mapping[str, int | None]  # their sizes, in the order in which they are stacked
     start: np.ndarray  # natural values
+    _checks: list[Callable[[], None]] = field(default_factory=list)  # one for each trace
 
     def completed(self, dataset: Dataset) -> Dataset:
         rows = checks.row_count(dataset)
@@ -62,7 +63,13 @@ class Tracer:
     def trace(self, dataset: Dataset) -> Likelihood:
         leaves = self.layout.leaves
         declared = map_parameters(lambda label, _: real(leaves[label].start), self.layout.declared)
-        return traced(self.spec, lay_out(declared, {}, {}), dataset, self.options)
+        retrace = partial(traced, self.spec, lay_out(declared, {}, {}), dataset, self.options)
+        likelihood = retrace()
+        self._checks.append(partial(checks.require_same_function, likelihood, retrace))
+        return likelihood
+
+    def require_same_function(self) -> None:
+        self._checks[0]()
 
     def with_effects(self, likelihood: Likelihood, arrays: Any, effects: jax.Array) -> list[Any]:
         """The program's `arrays`, with `effects` of shape (size, rows) in their places."""

@@ -62,7 +62,10 @@ def fit_many(
         context=context_for(solved.resumed.layout, likelihood, options),
         rows=_rows(solved, datasets),
         cov=options.cov,
-        is_intact=watch(datasets.arguments, datasets.weights),
+        is_intact=watch(
+            datasets.arguments, datasets.weights, likelihood.arrays[len(likelihood.labels) :]
+        ),
+        require_same_function=solved.require_same_function,
         refit=refit,
         require_rows=partial(checks.require_rows, unpenalised(likelihood, options)),
         given=Given(None, request, _encoding(datasets)),
@@ -147,6 +150,7 @@ def _source_of(
     """One dataset's own likelihood, set up afresh at its estimate."""
     if solved.tally.causes[i, 0] == Cause.BAD_DATA:
         raise InputError(f"This dataset could not be fitted. {solved.why_rejected(i)}")
+    solved.require_same_function()
     if isinstance(cov, Cluster):
         rows = slice(None) if datasets.omitted is None else ~datasets.omitted[i]
         cov = replace(cov, groups=tuple(dense_codes(group[i][rows]) for group in cov.groups))

@@ -67,6 +67,7 @@ class _Plan:
     data: Any
     keywords: Mapping[str, Any]
     bound: GroupedData
+    tracer: Tracer
     derived: Derived
     terms: Grouping | None  # the rows, by the term of the derived model that they are in
 
@@ -87,7 +88,9 @@ def fit(
     marginal = _marginal(tracer, bound, factors, coefficients, repeats)
     check_points(options.quadrature, marginal)
     groups = group_dataset(terms.count if terms else 1, weights, dataset.weight_kind)
-    plan = _Plan(spec, data, keywords, bound, Derived(spec.title, layout, marginal, groups), terms)
+    plan = _Plan(
+        spec, data, keywords, bound, tracer, Derived(spec.title, layout, marginal, groups), terms
+    )
     inner = replace(
         options,
         start=Resumed(layout, start),
@@ -217,6 +220,7 @@ def _source(plan: _Plan, inner: Source, points: int) -> Source:
     return replace(
         inner,
         is_intact=watch(dataset.arguments, dataset.weights),
+        require_same_function=plan.tracer.require_same_function,
         refit=refit,
         require_rows=inner.require_rows if plan.terms else _refuse_terms,
         given=Given(plan.data, plan.bound.request, dataset),

@@ -234,6 +234,9 @@ def _source(task: _Task, problems: Problems, context: Context, nobs: float) -> S
         rows=Rows(_scoring(task), dataset.weight_kind, np.array([nobs])),
         cov=options.cov,
         is_intact=watch() if task.stream else watch(likelihood.arrays, dataset.weights),
+        require_same_function=partial(
+            checks.require_same_function, likelihood, partial(task.retrace, dataset)
+        ),
         refit=refit,
         require_rows=partial(checks.require_rows, unpenalised(likelihood, options)),
         given=Given(None, Request(spec.data_arguments, {}), dataset),

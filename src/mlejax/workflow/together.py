@@ -42,6 +42,7 @@ class Solved:
     buckets: list[Bucket]
     parts: tuple[Problems, ...]  # one for each bucket
     why_rejected: Callable[[int], str]
+    require_same_function: Callable[[], None]
 
     @cached_property
     def homes(self) -> np.ndarray:
@@ -96,7 +97,12 @@ def solve_together(spec: Specification, datasets: Datasets, options: Options) ->
         is_faulty = datasets.bad[i] or flagged()[i]
         return why_bad(datasets, i) if is_faulty else reasons.get(i, checks.NOWHERE_FINITE)
 
-    return Solved(Resumed(layout, start), tally, buckets, parts, why_rejected)
+    first = buckets[0]
+    shapes = template(
+        datasets, first.datasets[0], None if first.lengths is None else first.rows, has_mask
+    )
+    check = partial(checks.require_same_function, first.likelihood, partial(retrace, shapes))
+    return Solved(Resumed(layout, start), tally, buckets, parts, why_rejected, check)
 
 
 def _start_of_each(datasets: Datasets, label: str, function: Callable[..., Any]) -> Any:
