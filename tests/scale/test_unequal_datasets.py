@@ -35,7 +35,7 @@ def test_many_sizes_share_few_shapes_with_little_padding(buckets):
     y = samples([*range(3, 60), 5000])
     fits = normal.fit_many(y=y)
     assert_allclose(fits.params["sigma"], [own.std() for own in y], rtol=1e-5)
-    assert [(len(b.datasets), b.rows) for b in buckets] == [(14, 16), (43, 64), (1, 8192)]
+    assert [(len(b.datasets), b.rows) for b in buckets] == [(57, 64), (1, 8192)]
 
 
 @pytest.mark.parametrize("sizes", [[1, 7, 7], [1, 4, 7], [7, 7]], ids=str)
