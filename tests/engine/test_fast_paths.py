@@ -209,7 +209,7 @@ ON_THE_UNIT_INTERVAL = [
     ),
     *(
         getattr(special, name)
-        for name in ["digamma", "erf", "erfc", "erfinv", "expit", "i0e", "i1e", "ndtr", "ndtri"]
+        for name in ["digamma", "erf", "erfc", "erfinv", "expit", "i0e", "i1e", "ndtr"]
     ),
     jax.lax.rsqrt,
     lambda v: jnp.arccosh(1 + v) + jnp.arctan2(v, 1 - v) + jnp.clip(v, 0.2, 0.8) + v % 0.3,

@@ -206,7 +206,9 @@ def _step(model: _Model) -> tuple[jax.Array, jax.Array]:
     needs_probe, path = model.distance < 1e-3 * PROBE, model.path
     errors = jnp.sqrt(jnp.abs(model.variances)) / path.rate
     probe = PROBE * generic_direction(len(errors))[:, None] * errors
-    share = LONGEST_CURVED_STEP / jnp.maximum(model.longest, LONGEST_CURVED_STEP)
+    # Without concavity a step's length means little, and a long one may land on a plateau.
+    limit = jnp.where(model.is_concave, LONGEST_CURVED_STEP, 1.0)
+    share = limit / jnp.maximum(model.longest, limit)
     step = jnp.where(needs_probe, probe, share * model.newton)
     return step, model.is_concave & (share == 1) & ~needs_probe
 
