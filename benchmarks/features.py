@@ -160,7 +160,7 @@ def milliseconds(rows: int, wanted: str) -> dict[str, tuple[float, float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.features", description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="a part of the tasks' names")
-    parser.add_argument("--rows", type=int, nargs=2, default=(5000, 500_000))
+    parser.add_argument("--rows", type=int, nargs=2, default=(5000, 200_000))
     options = parser.parse_args()
     warnings.simplefilter("ignore", mle.FitWarning)
     (few, most), machine = options.rows, describe_machine(with_card=False)
