@@ -35,6 +35,11 @@ def means_answer(group, y):
     return np.bincount(group, y) / np.bincount(group), np.bincount(group) ** -0.5
 
 
+@mle.model(level=0.0)
+def recursion(level, y):
+    return norm.logpdf(y, jax.lax.scan(lambda last, v: (level + v / 2, last), 0 * level, y)[1])
+
+
 def sharding(*axes):
     return NamedSharding(Mesh(jax.devices(), ("rows",)), PartitionSpec(*axes))
 
@@ -63,6 +68,12 @@ def four_devices():
         fits = normal.fit_many(y=data, devices=chosen)
         assert fits.converged.all()
         assert_allclose(fits.params["sigma"], many.std(1), rtol=1e-5)
+
+    series = many.reshape(8, -1)
+    levels = (series[:, 1:] - series[:, :-1] / 2).mean(1)
+    first, each = jax.device_put((series[0], series), sharding("rows"))
+    assert_allclose(recursion.fit(y=first).params["level"], levels[0])
+    assert_allclose(jax.jit(jax.vmap(lambda y: recursion.estimate(y=y)["level"]))(each), levels)
 
 
 def local_rows(process):

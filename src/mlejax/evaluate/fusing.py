@@ -20,18 +20,9 @@ from mlejax.trace.program import Op, Program, bodies, flatten
 from mlejax.trace.row_rules import ELEMENTWISE
 
 _WORTH_STORING = 10  # operations saved
-_MOVES = (
-    "broadcast_in_dim",
-    "concatenate",
-    "pad",
-    "reshape",
-    "scan",
-    "slice",
-    "split",
-    "squeeze",
-    "stack",
-    "transpose",
-    "unstack",
+_MOVES = frozenset(
+    """broadcast_in_dim concatenate pad reshape scan slice split squeeze stack transpose
+    unstack""".split()  # noqa: SIM905
 )
 _CHEAP = frozenset(
     """abs add and convert_element_type copy eq ge gt integer_pow is_finite le lt max min mul ne neg
@@ -42,8 +33,8 @@ _CHEAP = frozenset(
 def in_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
     """``function(*arguments)``, marked as XLA itself marks a small loop that it compiles whole.
 
-    Only slices, loops and elementwise arithmetic may be inside. XLA aborts the process if such
-    a kernel has an operand that it never reads, so one result is made to depend on them all.
+    Only slices, loops and elementwise arithmetic may be inside, on one device. XLA aborts the
+    process if such a kernel has an operand that it never reads, so one result depends on them all.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
     operands = list(map(jnp.asarray, [*closed.consts, *jax.tree.leaves(arguments)]))

@@ -48,7 +48,7 @@ class JeffreysObjective(WholeObjective):
             plain.key and (plain.key, "jeffreys", free),
             plain.width * size,
             self.cost,
-            device.platform,
+            self.platform,
         )
 
 

@@ -41,13 +41,14 @@ def whole_kernels(likelihood: Likelihood, platform: str, repeats: float = 1) -> 
 
 class WholeObjective(Objective):
     def __init__(self, likelihood: Likelihood, weights: np.ndarray | None, device: Any) -> None:
-        self.kernels = whole_kernels(likelihood, device.platform)
-        self.cost = self.kernels.cost
         self.rows = max(1, sum(shape[0] for shape in likelihood.terms.shapes))
         arrays = (*likelihood.arrays, *([] if weights is None else [weights]))
         # An array that is spread over devices stays so, and the compiler divides the work.
         spread = [isinstance(a, jax.Array) and len(a.sharding.device_set) > 1 for a in arrays]
         self.arrays = arrays if any(spread) else jax.device_put(arrays, device)
+        self.platform = "any" if any(spread) else device.platform  # one kernel cannot span devices
+        self.kernels = whole_kernels(likelihood, self.platform)
+        self.cost = self.kernels.cost
 
     def sums(
         self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool

@@ -175,10 +175,8 @@ def _advance(
         # On the way to a limit, the first step that goes amiss has met rounding. Further on,
         # rounding would grow into gains and slopes of its own.
         is_levelling = state.is_levelling[own]
-        state.radius[own], took = (
-            trial.radius,
-            trial.is_accepted & ~(is_levelling & trial.is_steeper),
-        )
+        took = trial.is_accepted & ~(is_levelling & trial.is_steeper)
+        state.radius[own] = trial.radius
         if took.all():
             _accept(problems, state, i, here, along, trial, iteration)
             return np.concatenate([*stalled, i[:0]])

@@ -52,11 +52,14 @@ def estimate(spec: Specification, data: Any, keywords: Mapping[str, Any]) -> dic
 
 
 def _single_lane(likelihood: Likelihood) -> LaneForm:
-    """A form that keeps none of the arrays, and in which a stray index gives NaN."""
+    """A form that keeps none of the arrays, and in which a stray index gives NaN.
+
+    The caller decides where it runs, so it is shaped for no one platform.
+    """
     if checks.doubtful_indices(likelihood):
         likelihood = likelihood.strict()
     bare = replace(likelihood, arrays=(), rows=None)
-    return LaneForm(bare, (False,) * len(likelihood.arrays), False, 1, jax.default_backend())
+    return LaneForm(bare, (False,) * len(likelihood.arrays), False, 1, "any")
 
 
 def _one_or_nan(dataset: Dataset, options: Options) -> jax.Array:
