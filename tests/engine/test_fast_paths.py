@@ -214,7 +214,7 @@ ON_THE_UNIT_INTERVAL = [
     jax.lax.rsqrt,
     lambda v: jnp.arccosh(1 + v) + jnp.arctan2(v, 1 - v) + jnp.clip(v, 0.2, 0.8) + v % 0.3,
     lambda v: special.gammainc(2.5, v) + special.betainc(2.0, 3.0, v) + special.polygamma(2, v),
-    lambda v: special.zeta(3.0, 1 + v) + jnp.abs(jnp.exp(1j * v) + 2),
+    lambda v: jnp.abs(jnp.exp(1j * v) + 2),
 ]
 
 

@@ -141,11 +141,11 @@ class _Work:
         """Go on from where the compiled solver came near to something, and else from the start."""
         tally, problems, origin = self.tally, self.problems(chosen), self.starts(chosen)
         is_near = np.isin(tally.stage[chosen], (Status.LEVELLING, Status.CERTIFIED))
-        # What has run far from its bound may have been thrown onto a plateau.
+        # Unless it is closing on a bound, what has run far from one may be stuck on a plateau.
         now, before = (
             np.minimum(x - problems.lower, problems.upper - x) for x in (tally.x[chosen], origin)
         )
-        is_near &= ~(now > 10 * before).any(1)
+        is_near &= (now < before / 1000).any(1) | ~(now > 10 * before).any(1)
         x = np.where(is_near[:, None], tally.x[chosen], origin)
         point = finite_start(problems, x, "hessian", np.random.default_rng(self.options.seed))
         origin = np.where(is_near[:, None], origin, point.x)
