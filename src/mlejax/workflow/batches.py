@@ -26,6 +26,7 @@ from mlejax.workflow.tally import Tally
 _COMPILED_ITERATIONS = 60
 # The share of lanes that a group leaves running. A GPU must be sent their data again.
 _CPU_STRAGGLING, _GPU_STRAGGLING = 1 / 4, 1 / 32
+_DEEP = 1e-6  # of the start's distance from a bound
 _HOST_VALUES = 2**17  # in the Hessians of the datasets that the careful solver takes at once
 
 
@@ -147,6 +148,11 @@ class _Work:
         )
         is_near &= (now < before / 1000).any(1) | ~(now > 10 * before).any(1)
         x = np.where(is_near[:, None], tally.x[chosen], origin)
+        # A long step may have leapt into the rounding beside a bound, so it is approached again.
+        is_deep = (is_near & (tally.stage[chosen] == Status.LEVELLING))[:, None] & (
+            now < _DEEP * before
+        )
+        x = np.where(is_deep, x + (origin - x) * _DEEP, x)
         point = finite_start(problems, x, "hessian", np.random.default_rng(self.options.seed))
         origin = np.where(is_near[:, None], origin, point.x)
         good = point.value > -np.inf
