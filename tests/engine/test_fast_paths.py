@@ -92,7 +92,7 @@ def in_lanes(likelihood, x, count=4):
     is_own = tuple(i < len(likelihood.labels) for i in range(len(likelihood.arrays)))
     form, one = LaneForm(likelihood, is_own, True, 300, "cpu"), Lanes(likelihood.arrays, None, 300)
     lanes = form.map_own(lambda array: np.stack([array] * count), one)
-    at = jax.jit(lambda x, lanes: form.derivatives(lanes, count, False).at(x))
+    at = jax.jit(lambda x, lanes: form.derivatives(lanes, count, False)(x))
     return at(np.stack([x] * count, axis=1), lanes)[:, -1]
 
 
@@ -220,7 +220,6 @@ ON_THE_UNIT_INTERVAL = [
 
 @pytest.mark.parametrize("part", range(4))
 def test_every_elementwise_function_can_be_compiled_with_the_rows(part):
-    """XLA builds a kernel that it compiles whole by another route, which must know them all."""
     data, x = np.random.default_rng(0).uniform(0.1, 0.9, 300), np.full(SIZE, 0.05)
 
     def function(p, d):

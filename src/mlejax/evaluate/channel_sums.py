@@ -29,9 +29,8 @@ from mlejax.evaluate.designs import (
 )
 from mlejax.evaluate.devices import window_span
 from mlejax.evaluate.feeds import Block, opened
-from mlejax.evaluate.fusing import in_one_kernel
 from mlejax.evaluate.row_derivatives import pairs, positions
-from mlejax.evaluate.unrolling import elements, is_elementwise, on_columns
+from mlejax.evaluate.unrolling import elements, on_columns
 from mlejax.trace.channels import Channels
 from mlejax.trace.program import Program
 from mlejax.trace.rows import RowForm
@@ -104,7 +103,6 @@ def row_results(
     given: dict[int, Any],
     weights: jax.Array,
     has_zeros: bool,
-    on_cpu: bool = False,
 ) -> tuple[Any, list[Any], list[Any]]:
     """The rows' terms, slopes and entries of the matrix; and NaN in the first for bad data."""
     channels, count = plan.channels, len(values)
@@ -112,7 +110,6 @@ def row_results(
     inputs = [e for slot in others for e in elements(given[slot], slot in plan.form.row_axes)]
     skipped = plan.kind == "slope"  # the term, and whatever only it needs
     run = partial(on_columns, plan.row.section(plan.row.inputs, plan.row.outputs[skipped:]))
-    run = partial(in_one_kernel, run) if on_cpu and is_elementwise(plan.row) else run
     results = [
         jnp.broadcast_to(r, (plan.size,)) for r in [*[0.0] * skipped, *run(*values, *inputs)]
     ]
@@ -171,9 +168,7 @@ def _tile_sums(
     columns, weights = opened(block, plan.size, offset)
     given = dict(zip(plan.channels.fixed, [*fixed_links, *columns], strict=True))
     designs, values = _designs(plan, coefficients, fixed_links, columns)
-    term, slopes, entries = row_results(
-        plan, values, given, weights, block.weights is not None, on_cpu
-    )
+    term, slopes, entries = row_results(plan, values, given, weights, block.weights is not None)
     results = [0.0 if plan.kind == "slope" else total(term, weights, on_cpu)]
     results += [
         projected(d, slope, weights, on_cpu) for d, slope in zip(designs, slopes, strict=True)

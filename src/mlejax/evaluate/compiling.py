@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from mlejax.evaluate.fusing import with_scans_in_one_kernel
 from mlejax.evaluate.rewrites import with_absorbing_zeros, with_fast_functions
 from mlejax.trace.program import Program, flatten
 
@@ -52,8 +51,6 @@ def signature(arguments: Any) -> Hashable:
 
 
 def restyled(program: Program, style: Style) -> Program:
-    if style.options or style.fast_on == "cpu":
-        program = with_scans_in_one_kernel(program)
     if style.cure:
         program = with_absorbing_zeros(program)
     return with_fast_functions(program, style.fast_on) if style.fast_on else program

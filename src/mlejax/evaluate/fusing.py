@@ -1,8 +1,4 @@
-"""Making XLA's CPU compiler keep many small steps together, which changes no result.
-
-Left alone, it makes a kernel of every few operations and passes them among its threads. On
-arrays that fit in the cache, that costs several times the arithmetic.
-"""
+"""Making XLA's CPU compiler store values that it would compute repeatedly. No result changes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -14,62 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
-from mlejax.trace.program import Op, Program, bodies, flatten
+from mlejax.trace.program import Program
 from mlejax.trace.row_rules import ELEMENTWISE
 
 _WORTH_STORING = 10  # operations saved
-_MOVES = frozenset(
-    """broadcast_in_dim concatenate pad reshape scan slice split squeeze stack transpose
-    unstack""".split()  # noqa: SIM905
-)
 _CHEAP = frozenset(
     """abs add and convert_element_type copy eq ge gt integer_pow is_finite le lt max min mul ne neg
     not or select_n sign square sub""".split()  # noqa: SIM905
 )
-
-
-def in_one_kernel(function: Callable[..., Any], *arguments: Any) -> Any:
-    """``function(*arguments)``, marked as XLA itself marks a small loop that it compiles whole.
-
-    Only slices, loops and elementwise arithmetic may be inside, on one device. XLA aborts the
-    process if such a kernel has an operand that it never reads, so one result depends on them all.
-    """
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    operands = list(map(jnp.asarray, [*closed.consts, *jax.tree.leaves(arguments)]))
-    floats = [i for i, out in enumerate(closed.out_avals) if out.dtype == np.float64 and out.size]
-    if not floats or not all(
-        a.size and a.dtype in (np.float64, np.int64, np.int32, bool) for a in operands
-    ):
-        return function(*arguments)
-    last, count = floats[-1], len(closed.consts)
-
-    def anchored(*operands: jax.Array) -> list[jax.Array]:
-        results = jax.core.eval_jaxpr(closed.jaxpr, operands[:count], *operands[count:])
-        corners = (lax.slice(a, [0] * a.ndim, [1] * a.ndim).reshape(()) for a in operands)
-        results[last] /= _hidden_one(sum((c.astype(np.int64) for c in corners), np.int64(0)))
-        return results
-
-    results = jax.jit(anchored)(*operands)
-    results[last] = set_xla_metadata(results[last], xla_cpu_small_call="true", inlineable="false")
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-
-def with_scans_in_one_kernel(program: Program) -> Program:
-    """`program` with each `scan` whose body is plain arithmetic compiled whole."""
-
-    def is_plain(op: Op) -> bool:
-        inner = (inner for body in bodies(op) for _, inner in flatten(body, False)[0].all_ops())
-        return op.name == "scan" and all(o.name in ELEMENTWISE or o.name in _MOVES for o in inner)
-
-    def whole(apply: Callable[..., Any], *operands: Any, **params: Any) -> Any:
-        return in_one_kernel(partial(apply, **params), *operands)
-
-    ops = (
-        op._replace(apply=partial(whole, op.apply)) if is_plain(op) else op for op in program.ops
-    )
-    return replace(program, ops=tuple(ops))
 
 
 def with_shared_work_stored(program: Program) -> Program:

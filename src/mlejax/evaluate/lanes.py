@@ -17,7 +17,7 @@ from mlejax.evaluate.kernels import operations, widest
 from mlejax.evaluate.row_derivatives import scalar_derivatives, with_selects
 from mlejax.evaluate.row_terms import RowTerm, cheapest_row_term
 from mlejax.evaluate.tiles import Elements, Tiling, summed_derivatives
-from mlejax.evaluate.unrolling import TooLarge, elements, is_elementwise
+from mlejax.evaluate.unrolling import TooLarge, elements
 from mlejax.evaluate.whole import whole_parts, widen
 from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.program import Program, flatten
@@ -25,22 +25,19 @@ from mlejax.trace.program import Program, flatten
 _MOST_UNROLLED = 14  # parameters; each entry of the Hessian is a loop to compile
 
 
-class Derivatives(NamedTuple):
-    """`at` goes from x to rows for the value, the gradient and the flat Hessian. Lanes are last."""
+# From points to rows for the value, the gradient and the flat Hessian. Lanes are last.
+Derivatives = Callable[[jax.Array], jax.Array]
 
-    at: Callable[[jax.Array], jax.Array]
-    is_elementwise: bool = False
 
-    @classmethod
-    def from_arrays(cls, function: Callable[[jax.Array], Sequence[jax.Array]]) -> "Derivatives":
-        """`function` takes points and gives values, gradients and Hessians, with lanes first."""
+def with_lanes_last(function: Callable[[jax.Array], Sequence[jax.Array]]) -> Derivatives:
+    """`function` takes points and gives values, gradients and Hessians, with lanes first."""
 
-        def at(x: jax.Array) -> jax.Array:
-            value, gradient, hessian = function(x.T)
-            flat = (hessian + hessian.swapaxes(1, 2)).reshape(len(value), -1) / 2
-            return jnp.concatenate([value[None], gradient.T, flat.T])
+    def at(x: jax.Array) -> jax.Array:
+        value, gradient, hessian = function(x.T)
+        flat = (hessian + hessian.swapaxes(1, 2)).reshape(len(value), -1) / 2
+        return jnp.concatenate([value[None], gradient.T, flat.T])
 
-        return cls(at)
+    return at
 
 
 class Lanes(NamedTuple):
@@ -129,8 +126,7 @@ class LaneForm:
             lanes = lanes._replace(weights=jnp.ones((count, self.rows)))
         row, scalars = (restyled(p, style) for p in self._unrolled(lanes.weights is not None))
         data = _elements(self, lanes, tiling.room)
-        at = summed_derivatives(row, scalars, self.likelihood.size, data, tiling)
-        return Derivatives(at, is_elementwise(row) and is_elementwise(scalars))
+        return summed_derivatives(row, scalars, self.likelihood.size, data, tiling)
 
     def _by_vmap(self, lanes: Lanes, count: int, cure: bool) -> Derivatives:
         size = self.likelihood.size
@@ -141,7 +137,7 @@ class LaneForm:
         program, captured = flatten(closed, keep_rules=False)
         program = restyled(program, Style(cure, self.platform))
         others = np.eye(size), *jax.tree.leaves(lanes), *captured
-        return Derivatives.from_arrays(lambda x: program(x, *others))
+        return with_lanes_last(lambda x: program(x, *others))
 
     def _unrolled(self, is_weighted: bool) -> tuple[Program, Program]:
         """The derivatives of one row's term, and of the scalars."""

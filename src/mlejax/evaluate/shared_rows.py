@@ -16,7 +16,7 @@ import numpy as np
 from mlejax.evaluate.chain import chain_rule
 from mlejax.evaluate.channel_sums import Pass
 from mlejax.evaluate.compiling import Style, restyled
-from mlejax.evaluate.lanes import Derivatives, LaneForm, Lanes
+from mlejax.evaluate.lanes import Derivatives, LaneForm, Lanes, with_lanes_last
 from mlejax.evaluate.row_derivatives import MOST_SCALARS, pairs
 from mlejax.evaluate.row_terms import channel_derivatives
 from mlejax.evaluate.unrolling import LARGEST_UNROLLED, TooLarge, elements, on_columns
@@ -94,4 +94,4 @@ def _by_products(plan: Pass, lanes: Lanes) -> Derivatives:
         hessian += jacobian.swapaxes(1, 2) @ matrix @ jacobian
         return term @ ones + scalar, gradient, hessian
 
-    return Derivatives.from_arrays(derivatives)
+    return with_lanes_last(derivatives)

@@ -249,11 +249,6 @@ def _packed(
     ]
 
 
-def is_elementwise(program: Program) -> bool:
-    """Whether unrolling has left nothing on arrays."""
-    return all(op.name in ELEMENTWISE for op in program.ops)
-
-
 def on_columns(program: Program, *values: Any) -> list[Any]:
     """Run an unrolled program on arrays of equal rank that broadcast against each other."""
 

@@ -46,7 +46,7 @@ class WholeObjective(Objective):
         # An array that is spread over devices stays so, and the compiler divides the work.
         spread = [isinstance(a, jax.Array) and len(a.sharding.device_set) > 1 for a in arrays]
         self.arrays = arrays if any(spread) else jax.device_put(arrays, device)
-        self.platform = "any" if any(spread) else device.platform  # one kernel cannot span devices
+        self.platform = device.platform
         self.kernels = whole_kernels(likelihood, self.platform)
         self.cost = self.kernels.cost
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.evaluate.fusing import in_one_kernel, stored
+from mlejax.evaluate.fusing import stored
 from mlejax.evaluate.lanes import Derivatives
 from mlejax.solve.certificate import PROBE, generic_direction
 from mlejax.solve.charts import DAMPING, LONGEST_CURVED_STEP, SHORT_STEP, Chart, chart, moved
@@ -80,23 +80,17 @@ def lockstep(
 ) -> tuple[Lane, Any]:
     """The lanes when at most `stragglers` are running, and the derivatives at their trials."""
     size, count = Lane.of(table).x.shape
-    advance = partial(_advance, rules, on_cpu)
-    if on_cpu and not derivatives.is_elementwise:
-        advance = partial(in_one_kernel, advance)
 
     def goes_on(carry: Any) -> jax.Array:
         is_first, lane, _ = carry
         return is_first | ((lane.status == Status.RUNNING).sum() > stragglers)
 
     def one_round(carry: Any) -> Any:
-        found = derivatives.at(carry[1].trial)
-        return False, advance(carry[1], found), found
+        found = derivatives(carry[1].trial)
+        return False, _advance(rules, on_cpu, carry[1], found), found
 
-    def solve(table: jax.Array) -> Any:
-        blank = jnp.zeros((1 + size + size**2, count))
-        return jax.lax.while_loop(goes_on, one_round, (True, Lane.of(table), blank))[1:]
-
-    return in_one_kernel(solve, table) if on_cpu and derivatives.is_elementwise else solve(table)
+    blank = jnp.zeros((1 + size + size**2, count))
+    return jax.lax.while_loop(goes_on, one_round, (True, Lane.of(table), blank))[1:]
 
 
 class _Model(NamedTuple):
