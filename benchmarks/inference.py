@@ -15,7 +15,7 @@ from iminuit import Minuit
 from scipy.special import expit
 
 import mlejax as mle
-from mlejax.infer.resampling import resampling_weights
+from mlejax.infer.bootstrap import resampling_weights
 
 
 class Race(NamedTuple):

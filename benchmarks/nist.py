@@ -20,9 +20,7 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", mle.FitWarning)
     print(
-        "| Problem | Start | Correct digits | Iterations | Seconds | Problems |\n"
-        + "|---" * 6
-        + "|"
+        "| Problem | Start | Correct digits | Iterations | Seconds | Batch |\n" + "|---" * 6 + "|"
     )
     solved = []
     for problem in problems(arguments.folder):

@@ -5,7 +5,11 @@ import jax
 from mlejax import stats
 from mlejax.caching import cache_compilations
 from mlejax.data import shared, stream
-from mlejax.declare.declarations import (
+from mlejax.decorator import Model, model
+from mlejax.diagnose.messages import Problem
+from mlejax.errors import FitWarning, InputError
+from mlejax.fitting.cov_options import cluster, hac, robust, survey
+from mlejax.parameters.declarations import (
     bounded,
     coefficients,
     correlation,
@@ -16,10 +20,6 @@ from mlejax.declare.declarations import (
     real,
     simplex,
 )
-from mlejax.decorator import Model, model
-from mlejax.diagnose.messages import Problem
-from mlejax.errors import FitWarning, InputError
-from mlejax.infer.sandwiches import cluster, hac, robust, survey
 from mlejax.report.comparing import compare, lr_test, vuong_test
 from mlejax.report.estimate_plots import plot_coefficients
 from mlejax.report.fit import Fit

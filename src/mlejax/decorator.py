@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from mlejax.errors import FitWarning, InputError
+from mlejax.fitting import traced as estimator
+from mlejax.parameters.specification import specify
+from mlejax.pickling import PicklableModel
 from mlejax.report.fit import Fit
 from mlejax.report.fits import Fits
-from mlejax.workflow import estimator, many, mixed, single
-from mlejax.workflow.pickling import PicklableModel
-from mlejax.workflow.specification import specify
+from mlejax.workflow import many, mixed, single
 
 
 class Model(PicklableModel):

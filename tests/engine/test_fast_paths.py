@@ -10,17 +10,17 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 
 import mlejax as mle
-from mlejax.declare.layout import lay_out
-from mlejax.evaluate.blocks import BlockObjective
-from mlejax.evaluate.feeds import HostFeed
-from mlejax.evaluate.lanes import LaneForm, Lanes
-from mlejax.evaluate.predictors import PredictorObjective
-from mlejax.evaluate.whole import WholeObjective
+from mlejax.objective.blocks import BlockObjective
+from mlejax.objective.choose import row_columns
+from mlejax.objective.feeds import HostFeed
+from mlejax.objective.lanes import LaneForm, Lanes
+from mlejax.objective.predictors import PredictorObjective
+from mlejax.objective.whole import WholeObjective
+from mlejax.parameters.layout import lay_out
 from mlejax.stats.elementary import logaddexp
 from mlejax.trace.capture import capture
 from mlejax.trace.channels import find_channels
 from mlejax.trace.likelihood import analyse
-from mlejax.workflow.paths import row_columns
 
 SIZE = 7
 PREDICTORS = [

@@ -13,8 +13,8 @@ from jax.experimental.ode import odeint
 from jax.scipy.stats import norm
 
 import mlejax as mle
-from mlejax.evaluate.compiling import Style, kernel
-from mlejax.workflow import prepare
+from mlejax.compile.cache import Style, kernel
+from mlejax.fitting import prepare
 
 Y = np.random.default_rng(0).normal(3, 1, 40)
 GLOBAL = {"factor": 1.0}

@@ -11,7 +11,7 @@ from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
 
 import mlejax as mle
-from mlejax.solve.problem import Problems
+from mlejax.solve.problem import Batch
 
 RNG = np.random.default_rng(0)
 X = np.c_[np.ones(200), RNG.normal(size=200)]
@@ -112,7 +112,7 @@ def test_ctrl_c_stops_at_the_next_evaluation_and_spoils_nothing(monkeypatch, req
     # A shell starts background jobs with the interrupt ignored.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    at, calls = Problems.at, []
+    at, calls = Batch.at, []
 
     def interrupted(*arguments, **keywords):
         calls.append(None)
@@ -120,7 +120,7 @@ def test_ctrl_c_stops_at_the_next_evaluation_and_spoils_nothing(monkeypatch, req
             _thread.interrupt_main()
         return at(*arguments, **keywords)
 
-    monkeypatch.setattr(Problems, "at", interrupted)
+    monkeypatch.setattr(Batch, "at", interrupted)
     with pytest.raises(KeyboardInterrupt):
         regression.fit(X=X, y=Y)
     assert len(calls) == 3

@@ -9,7 +9,7 @@ import scipy.special
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
 
-from mlejax.evaluate import special
+from mlejax.compile import special
 
 EPS = np.finfo(float).eps
 SIZES = [0.0, 3e-308, 1e-200, 0.5, 1.0, 2.0, 3.0, 4.0, 2.0**52 + 1, 2.0**53, 1e200, 1e308, np.inf]

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats as scipy_stats
 
 import mlejax as mle
-from mlejax.infer.resampling import resampling_weights
+from mlejax.infer.bootstrap import resampling_weights
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame({"age": RNG.integers(20, 70, 200), "job": RNG.choice(list("abc"), 200)})

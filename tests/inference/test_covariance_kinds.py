@@ -7,8 +7,8 @@ from common_models import linear, poisson
 from numpy.testing import assert_allclose
 
 import mlejax as mle
-from mlejax.evaluate import predictors
-from mlejax.infer import meats
+from mlejax.infer import score_variance as meats
+from mlejax.objective import predictors
 
 
 def panel(rows, seed=0):

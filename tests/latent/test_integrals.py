@@ -10,10 +10,10 @@ from numpy.testing import assert_allclose
 from scipy.integrate import quad
 from scipy.stats import multivariate_normal, norm, t
 
-from mlejax.integrate.crossed import Crossed, structure
-from mlejax.integrate.grouping import Grouping
-from mlejax.integrate.modes import peak
-from mlejax.integrate.quadrature import group_integrals, group_peaks
+from mlejax.data.grouping import Grouping
+from mlejax.latent.crossed import Crossed, structure
+from mlejax.latent.modes import peak
+from mlejax.latent.quadrature import group_integrals, group_peaks
 
 
 def test_laplace_derivatives_follow_the_mode_exactly():

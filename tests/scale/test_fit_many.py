@@ -14,7 +14,7 @@ from scale_models import assert_answer, logit, logit_answer, logit_data, normal,
 from scipy.stats import chi2, poisson
 
 import mlejax as mle
-from mlejax.solve import batch
+from mlejax.fitting.batches import compiled as batch
 from mlejax.workflow import together
 
 # Only a batch of more than 64 datasets goes to the compiled solver.

@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 from scale_models import assert_answer, logit, logit_answer, logit_data, normal, normal_answer
 
 import mlejax as mle
-from mlejax.evaluate import spread
-from mlejax.workflow import chunks
+from mlejax.data import chunks
+from mlejax.objective import streams as spread
 
 ROWS = 20_000
 FORMULA = "~ a + b"

@@ -4,23 +4,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from mlejax.declare.layout import Layout
-from mlejax.declare.transforms import Simplex
 from mlejax.diagnose.verdict import Cause, Context, Verdict, blank_verdict
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
+from mlejax.parameters.layout import Layout
+from mlejax.parameters.transforms import Simplex
 from mlejax.solve.certificate import PROBE, Certificate, certify, own_scale
 from mlejax.solve.newton import newton
-from mlejax.solve.problem import Ending, Problems, Solution, put, take
+from mlejax.solve.problem import Batch, Ending, Solution, put, take
 
 NEARLY_STATIONARY = 1e-3
 
 
 class Case:
-    """Problems stay `is_open` until they are explained. Methods take their positions, `i`."""
+    """Batch stay `is_open` until they are explained. Methods take their positions, `i`."""
 
     def __init__(
         self,
-        problems: Problems,
+        problems: Batch,
         solution: Solution,
         start: np.ndarray,
         context: Context,
@@ -72,7 +72,7 @@ class Case:
 
     def blame(self, i: np.ndarray, coordinates: np.ndarray, cause: Cause) -> None:
         """Blame the nonzero `coordinates`, whose signs say where they are heading."""
-        placed = self.context.at_homes(np.sign(1.0 * coordinates))
+        placed = self.context.by_value(np.sign(1.0 * coordinates))
         self.verdict.blame(i, placed != 0, cause, placed)
 
     def close(self, i: np.ndarray, coordinates: np.ndarray, cause: Cause) -> None:
@@ -112,7 +112,7 @@ def _name_empty_shares(verdict: Verdict, layout: Layout) -> None:
         causes[is_empty], signs[is_empty] = Cause.BOUND, -1
 
 
-def furthest(problems: Problems, point: Point) -> np.ndarray:
+def furthest(problems: Batch, point: Point) -> np.ndarray:
     """The sign of the slope for the coordinates that are furthest from a maximum, else 0."""
     pull = np.where(problems.held, 0.0, point.gradient / own_scale(point) + 1e-300)
     return np.sign(pull) * (np.abs(pull) >= 0.01 * np.abs(pull).max(1, keepdims=True))

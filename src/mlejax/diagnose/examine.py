@@ -10,13 +10,13 @@ from mlejax.diagnose.flatness import probe_flatness
 from mlejax.diagnose.verdict import Cause, Context, Verdict, blank_verdict
 from mlejax.solve.certificate import Certificate
 from mlejax.solve.newton import newton
-from mlejax.solve.problem import Ending, Problems, Solution, put, take
+from mlejax.solve.problem import Batch, Ending, Solution, put, take
 
 _ROUNDS = 5  # of finding a higher point and solving again
 
 
 def diagnose(
-    problems: Problems,
+    problems: Batch,
     solution: Solution,
     start: np.ndarray,
     context: Context,
@@ -44,11 +44,11 @@ def diagnose(
     return verdict
 
 
-def unfinished(problems: Problems, solution: Solution, context: Context) -> Verdict:
+def unfinished(problems: Batch, solution: Solution, context: Context) -> Verdict:
     """The verdict on solutions that were stopped far from a maximum."""
     point = take(solution.point, np.arange(len(solution.ending)))
     verdict = blank_verdict(context.layout, point, np.zeros_like(point.information))
-    named = context.at_homes(furthest(problems, point))
+    named = context.by_value(furthest(problems, point))
     verdict.blame(np.arange(len(point.x)), named != 0, Cause.EXHAUSTED, named)
     return verdict._replace(iterations=solution.iterations, decrement=solution.decrement)
 

@@ -107,7 +107,7 @@ def _release_identified(
 def _blame_flat(case: Case, owner: np.ndarray, j: np.ndarray, profile: _Profile) -> None:
     """Tell ridges from runs to a bound or to infinity, and name the values that take part."""
     shift, moves = _natural_shift(case, owner, profile)
-    home = np.arange(shift.shape[1]) == case.context.layout.homes[j, None]
+    home = np.arange(shift.shape[1]) == case.context.layout.value_of_coordinate[j, None]
     # A ridge may end on one side, where the values that make up for the suspect meet a bound.
     is_ridge = (moves & ~home).any(1) & profile.behind.starts_level & ~profile.behind.is_gradual
     runs_off = profile.is_one_sided & ~is_ridge

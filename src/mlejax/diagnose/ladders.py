@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.diagnose.roughness import rounding_noise
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
 from mlejax.solve.charts import chart, moved
 from mlejax.solve.newton import newton
-from mlejax.solve.problem import Problems, Settings, Solution, put, take
+from mlejax.solve.problem import Batch, Settings, Solution, put, take
 from mlejax.solve.quadratic import diagonal
 
 LEVEL = 1e-8  # a loss this small is none at all
@@ -47,7 +47,7 @@ class _Route(NamedTuple):
 
 
 def climb_ladders(
-    problems: Problems,
+    problems: Batch,
     solution: Solution,
     covariance: np.ndarray,
     start: np.ndarray,
@@ -81,7 +81,7 @@ def climb_ladders(
 
 
 def _route(
-    problems: Problems,
+    problems: Batch,
     solution: Solution,
     covariance: np.ndarray,
     start: np.ndarray,
@@ -105,7 +105,7 @@ def _route(
 
 
 def _noted(
-    ladder: Ladder, lines: Problems, route: _Route, point: Point, top: np.ndarray, is_first: bool
+    ladder: Ladder, lines: Batch, route: _Route, point: Point, top: np.ndarray, is_first: bool
 ) -> tuple[Ladder, np.ndarray]:
     """`ladder` with the rung at `point` taken into account, and whether to climb on."""
     loss, noise = top - point.value, np.zeros(len(top))
@@ -154,7 +154,7 @@ def _rungs(
 
 
 def _rung(
-    lines: Problems,
+    lines: Batch,
     x: np.ndarray,
     step: np.ndarray,
     is_own: np.ndarray,

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.declare.layout import Layout
 from mlejax.diagnose.verdict import KINDS, Cause, Verdict
 from mlejax.errors import listing, row_listing
+from mlejax.parameters.layout import Layout
 
 _PERFECT = 1e-6  # a log-probability this near 0 is a perfect prediction
 
@@ -18,7 +18,7 @@ class Problem:
     """Why a fit is not simply an estimate with standard errors.
 
     `kind` is "diverging", "boundary", "unidentified", "unbounded", "nonsmooth",
-    "not_converged" or "multimodal". `params` holds the flat labels concerned.
+    "not_converged", "rank_deficient" or "multimodal". `params` holds the flat labels concerned.
     """
 
     kind: str

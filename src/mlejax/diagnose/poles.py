@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from mlejax.evaluate.objective import Point
-from mlejax.solve.problem import EPSILON, Problems, take
+from mlejax.objective.interface import Point
+from mlejax.solve.problem import EPSILON, Batch, take
 from mlejax.solve.quadratic import diagonal
 from mlejax.solve.steps import BLURRED, resolution
 
 
-def poles(problems: Problems, point: Point, edge: np.ndarray, gap: np.ndarray) -> np.ndarray:
+def poles(problems: Batch, point: Point, edge: np.ndarray, gap: np.ndarray) -> np.ndarray:
     """-1 or 1 for each coordinate along which the value rises without limit, else 0.
 
     Such a coordinate has been followed as far as float64 allows: to an `edge`, a bound or a
@@ -51,7 +51,7 @@ def _is_rounding(here: Point, beside: Point) -> np.ndarray:
 
 
 def _heading(
-    problems: Problems, point: Point, edge: np.ndarray, gap: np.ndarray, is_blurred: np.ndarray
+    problems: Batch, point: Point, edge: np.ndarray, gap: np.ndarray, is_blurred: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The side on which each coordinate would have its pole, and how far off that would be."""
     below, above = point.x - problems.lower, problems.upper - point.x

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
 from mlejax.solve.certificate import Certificate, probe_step
-from mlejax.solve.problem import EPSILON, Problems, Solution, take
+from mlejax.solve.problem import EPSILON, Batch, Solution, take
 from mlejax.solve.quadratic import diagonal
 from mlejax.solve.steps import resolution
 
@@ -37,7 +37,7 @@ class _Sample(NamedTuple):
     bend: np.ndarray
 
 
-def looks_rough(problems: Problems, point: Point, certificate: Certificate) -> np.ndarray:
+def looks_rough(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
     """A screen for a certified maximum: do the derivatives add up along one line through it?"""
     step = probe_step(certificate, 0.5)
     margin = np.minimum(point.x - problems.lower, problems.upper - point.x)
@@ -47,7 +47,7 @@ def looks_rough(problems: Problems, point: Point, certificate: Certificate) -> n
     return ~(_mismatch(samples[0], _project(point, step, 0 * ones), samples[1]) < 0.02)
 
 
-def roughness(problems: Problems, solution: Solution, is_stuck: np.ndarray) -> Roughness:
+def roughness(problems: Batch, solution: Solution, is_stuck: np.ndarray) -> Roughness:
     """Where the solver `is_stuck`, even a slight kink at the point itself counts."""
     point = solution.point
     i, j = np.nonzero(~problems.held & (problems.lower < point.x) & (point.x < problems.upper))
@@ -79,7 +79,7 @@ def roughness(problems: Problems, solution: Solution, is_stuck: np.ndarray) -> R
 
 
 def _reach(
-    lines: Problems, x: np.ndarray, value: np.ndarray, axis: np.ndarray, span: np.ndarray
+    lines: Batch, x: np.ndarray, value: np.ndarray, axis: np.ndarray, span: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """How far along `axis` the value first falls or stops being finite, and which it was."""
     bound = np.where(axis > 0, lines.upper, lines.lower)
@@ -102,7 +102,7 @@ def _project(point: Point, direction: np.ndarray, offset: np.ndarray) -> _Sample
     return _Sample(offset, point.value, (point.gradient * direction).sum(1), bend)
 
 
-def _sample(lines: Problems, x: np.ndarray, direction: np.ndarray, offset: np.ndarray) -> _Sample:
+def _sample(lines: Batch, x: np.ndarray, direction: np.ndarray, offset: np.ndarray) -> _Sample:
     return _project(lines.at(x + offset[:, None] * direction), direction, offset)
 
 
@@ -118,7 +118,7 @@ def _mismatch(a: _Sample, middle: _Sample, b: _Sample) -> np.ndarray:
 
 
 def _breaks_between(
-    lines: Problems, x: np.ndarray, axis: np.ndarray, low: np.ndarray, high: np.ndarray
+    lines: Batch, x: np.ndarray, axis: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> np.ndarray:
     """Whether a mismatch matters on the whole interval and survives zooming in on it."""
     a, middle, b = (_sample(lines, x, axis, at) for at in (low, (low + high) / 2, high))
@@ -134,7 +134,7 @@ def _breaks_between(
 
 
 def _zoomed(
-    lines: Problems, x: np.ndarray, axis: np.ndarray, a: _Sample, middle: _Sample, b: _Sample
+    lines: Batch, x: np.ndarray, axis: np.ndarray, a: _Sample, middle: _Sample, b: _Sample
 ) -> tuple[_Sample, _Sample, _Sample]:
     """The ends and middle of a short interval, reached by keeping the rougher half each time."""
 
@@ -152,7 +152,7 @@ def _zoomed(
 
 
 def leans_on_kinks(
-    problems: Problems, point: Point, covariance: np.ndarray, found: Roughness
+    problems: Batch, point: Point, covariance: np.ndarray, found: Roughness
 ) -> np.ndarray:
     """The coordinates whose errors would be too small if those at a kink were taken as known."""
     i, j = np.nonzero(found.is_kink)
@@ -173,7 +173,7 @@ def leans_on_kinks(
     return added > 0.2 * diagonal(covariance)
 
 
-def rounding_noise(lines: Problems, point: Point, is_own: np.ndarray) -> np.ndarray:
+def rounding_noise(lines: Batch, point: Point, is_own: np.ndarray) -> np.ndarray:
     """The rounding error in the value, from how far it strays from its Taylor series."""
     slope, curvature = point.gradient[is_own], diagonal(point.information)[is_own]
     margin = np.minimum(point.x - lines.lower, lines.upper - point.x)[is_own]

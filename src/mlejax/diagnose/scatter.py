@@ -4,7 +4,7 @@ import numpy as np
 
 from mlejax.diagnose.verdict import Cause, Context, Verdict
 from mlejax.solve.charts import chart, moved
-from mlejax.solve.problem import Problems
+from mlejax.solve.problem import Batch
 from mlejax.solve.quadratic import diagonal
 
 _WIDTHS = np.array([1.0, 3.0, 8.0, 0.5])
@@ -12,7 +12,7 @@ _LONGEST_LOG_STEP = 2.5
 
 
 def scatter(
-    problems: Problems,
+    problems: Batch,
     verdict: Verdict,
     start: np.ndarray,
     context: Context,
@@ -29,7 +29,7 @@ def scatter(
     draws = rng.standard_normal((count, size))
     draws[1::2] = -draws[: count - count % 2 : 2]
     spread = np.sqrt(diagonal(verdict.covariance)[0] * problems.objective.rows)
-    is_live = (verdict.causes[0, context.layout.homes] == Cause.NONE) & (spread > 0)
+    is_live = (verdict.causes[0, context.layout.value_of_coordinate] == Cause.NONE) & (spread > 0)
     is_live &= verdict.is_maximum[0]
 
     sort = number % 3 if is_live.any() else np.zeros_like(number)
@@ -60,7 +60,7 @@ def _correlated(covariance: np.ndarray, draws: np.ndarray) -> np.ndarray:
         return draws
 
 
-def _donors(problems: Problems, is_live: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _donors(problems: Batch, is_live: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """For each coordinate, a live one with the same bounds to take a value from, or -1."""
     own = np.arange(len(is_live))
     is_alike = (problems.lower == problems.lower[:, None]) & (

@@ -11,11 +11,11 @@ from mlejax.diagnose.examine import diagnose
 from mlejax.diagnose.roughness import rounding_noise
 from mlejax.diagnose.scatter import scatter
 from mlejax.diagnose.verdict import Cause, Context, Verdict
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
 from mlejax.solve.certificate import certify, own_scale
 from mlejax.solve.charts import chart
 from mlejax.solve.newton import newton
-from mlejax.solve.problem import Ending, Problems, Solution, put, take
+from mlejax.solve.problem import Batch, Ending, Solution, put, take
 from mlejax.solve.quadratic import diagonal
 from mlejax.solve.steps import faint_gain, resolution
 
@@ -46,7 +46,7 @@ def affordable_starts(cost: float, size: int) -> int:
 
 
 def search(
-    problems: Problems, first: Verdict, start: np.ndarray, context: Context, count: int | None
+    problems: Batch, first: Verdict, start: np.ndarray, context: Context, count: int | None
 ) -> tuple[Verdict, list[Rival]]:
     """The best verdict, given the `first` one, from `count` more starts.
 
@@ -78,7 +78,7 @@ def search(
 
 
 def _automatic_budget(
-    problems: Problems, first: Verdict, context: Context, draw: Callable[..., np.ndarray]
+    problems: Batch, first: Verdict, context: Context, draw: Callable[..., np.ndarray]
 ) -> int:
     """How many more starts are worth their cost."""
     is_maximum = first.is_maximum[0]
@@ -101,7 +101,7 @@ def _is_rugged(solutions: Solution, best: Verdict) -> bool:
 
 
 def settle(
-    problems: Problems, first: Verdict, start: np.ndarray, context: Context, rivals: list[Rival]
+    problems: Batch, first: Verdict, start: np.ndarray, context: Context, rivals: list[Rival]
 ) -> tuple[Verdict, list[Rival]]:
     """The contest on all rows between `first` and the `rivals` that a sample of them showed."""
     context = replace(context, settings=replace(context.settings, observe=None))
@@ -113,7 +113,7 @@ def settle(
     return best, _rivals(best, peaks)
 
 
-def _looks_concave(problems: Problems, best: Point, x: np.ndarray) -> bool:
+def _looks_concave(problems: Batch, best: Point, x: np.ndarray) -> bool:
     """Whether the curvature and tangent plane at every one of `x` fit a concave function."""
     point = problems[np.zeros(len(x), int)].at(x)
     point = take(point, np.isfinite(point.value))
@@ -129,7 +129,7 @@ def _looks_concave(problems: Problems, best: Point, x: np.ndarray) -> bool:
     return bool(is_below) and _is_concave_by_parts(problems, point, scaled)
 
 
-def _is_concave_by_parts(problems: Problems, point: Point, scaled: np.ndarray) -> bool:
+def _is_concave_by_parts(problems: Batch, point: Point, scaled: np.ndarray) -> bool:
     """A regression with a scale is not concave, but is in its coefficients and in its log scale.
 
     A distribution with a shape and a scale is concave in the log of each.
@@ -157,7 +157,7 @@ def _are_definite(matrices: np.ndarray) -> bool:
 
 
 def _climb(
-    problems: Problems, best: Verdict, start: np.ndarray, x: np.ndarray, context: Context
+    problems: Batch, best: Verdict, start: np.ndarray, x: np.ndarray, context: Context
 ) -> Solution:
     many = problems[np.zeros(len(x), int)]
     points = many.at(x)
@@ -172,7 +172,7 @@ def _climb(
 
 
 def _contest(
-    problems: Problems,
+    problems: Batch,
     best: Verdict,
     start: np.ndarray,
     solutions: Solution,
@@ -214,7 +214,7 @@ def _challengers(
     return [*chosen, *np.flatnonzero(is_higher)[:2]]
 
 
-def _is_clean(problems: Problems, point: Point) -> np.ndarray:
+def _is_clean(problems: Batch, point: Point) -> np.ndarray:
     """Whether the values are more than rounding, which far out can mimic a very high peak."""
     i, j = np.nonzero(~problems.held)
     if not i.size:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
 from mlejax.solve.certificate import (
     PROBE,
     STEADY,
@@ -11,11 +11,11 @@ from mlejax.solve.certificate import (
     own_scale,
     probe_step,
 )
-from mlejax.solve.problem import Problems, take
+from mlejax.solve.problem import Batch, take
 from mlejax.solve.quadratic import diagonal
 
 
-def suspects(problems: Problems, point: Point, certificate: Certificate) -> np.ndarray:
+def suspects(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
     """One coordinate for each direction whose curvature is absent or still changing."""
     model = certificate.model
     is_flat = model.is_null | (model.curvatures <= 0)
@@ -40,7 +40,7 @@ def suspects(problems: Problems, point: Point, certificate: Certificate) -> np.n
     return chosen & certificate.free
 
 
-def _least_quadratic(problems: Problems, point: Point, certificate: Certificate) -> np.ndarray:
+def _least_quadratic(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
     """A coordinate for the direction in which the certificate's own probe strays most."""
     stray = departure(problems, point, certificate, probe_step(certificate, PROBE))
     amounts = np.abs(diagonal(stray.information)) + np.abs(stray.gradient) / PROBE

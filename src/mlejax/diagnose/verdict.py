@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.declare.layout import Layout
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
+from mlejax.parameters.layout import Layout
 from mlejax.solve.problem import Settings
 
 
@@ -15,22 +15,24 @@ class Cause(IntEnum):
     """Why a value has no standard error. Where several apply, the greatest is the status."""
 
     NONE = 0
-    BOUND = 1
-    EDGE = 2  # of the support
-    SINGULAR = 3  # a single maximum, but with no curvature
-    FLAT = 4
-    KINK = 5
-    DIVERGING = 6
-    STALLED = 7
-    EXHAUSTED = 8
-    POLE = 9  # the value tends to infinity as a log does
-    RUNAWAY = 10
-    BAD_DATA = 11
+    NO_VARIANCE = 1  # in the scores, so that there is no sandwich; only `infer` finds this
+    BOUND = 2
+    EDGE = 3  # of the support
+    SINGULAR = 4  # a single maximum, but with no curvature
+    FLAT = 5
+    KINK = 6
+    DIVERGING = 7
+    STALLED = 8
+    EXHAUSTED = 9
+    POLE = 10  # the value tends to infinity as a log does
+    RUNAWAY = 11
+    BAD_DATA = 12
 
 
 KINDS = np.array(
     [
         "ok",
+        "rank_deficient",
         *["boundary"] * 2,
         *["unidentified"] * 2,
         "nonsmooth",
@@ -80,10 +82,10 @@ class Context:
     is_capped: bool  # the user chose `max_iter`, so running out is final
     seed: int
 
-    def at_homes(self, coordinates: np.ndarray) -> np.ndarray:
+    def by_value(self, coordinates: np.ndarray) -> np.ndarray:
         """Per-coordinate entries placed at the natural values that they chiefly set."""
         placed = np.zeros((len(coordinates), len(self.layout.limits[0])), coordinates.dtype)
-        placed[:, self.layout.homes] = coordinates
+        placed[:, self.layout.value_of_coordinate] = coordinates
         return placed
 
 

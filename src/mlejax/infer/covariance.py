@@ -7,16 +7,23 @@ import numpy as np
 
 from mlejax.diagnose.verdict import Verdict
 from mlejax.errors import InputError, suggestion
-from mlejax.evaluate.threads import serial_blas
-from mlejax.infer.meats import Passes, bartlett, cluster_totals, clustered, crossings, stratified
-from mlejax.infer.sandwiches import NO_FACTOR, Cluster, Hac, Robust, Survey
-from mlejax.solve.problem import Problems, take
+from mlejax.fitting.cov_options import NO_FACTOR, Cluster, Hac, Robust, Survey
+from mlejax.infer.score_variance import (
+    Passes,
+    bartlett,
+    cluster_totals,
+    clustered,
+    crossings,
+    stratified,
+)
+from mlejax.objective.threads import serial_blas
+from mlejax.solve.problem import Batch, take
 from mlejax.solve.quadratic import diagonal, transposed
 
 _NAMED = ("auto", "observed", "opg", "robust")
 
 # For each of the problems at its point: passes over its rows, with codes for any clusters.
-Scoring = Callable[[Problems, np.ndarray, Cluster | None], Iterator[Passes]]
+Scoring = Callable[[Batch, np.ndarray, Cluster | None], Iterator[Passes]]
 
 
 class Rows(NamedTuple):
@@ -57,7 +64,7 @@ def checked_kind(cov: Any, weight_kind: str | None) -> Any:
     return cov
 
 
-def covariance(kind: Any, parts: tuple[Problems, ...], verdict: Verdict, rows: Rows) -> Covariance:
+def covariance(kind: Any, parts: tuple[Batch, ...], verdict: Verdict, rows: Rows) -> Covariance:
     """For every dataset in `verdict`. Between them, `parts` hold the datasets that were solved."""
     if kind is None or kind == "observed":
         return Covariance(None if kind is None else verdict.covariance, described(kind))
@@ -97,7 +104,7 @@ def described(kind: Any, clusters: np.ndarray | None = None) -> str:
 
 
 def meat(
-    kind: Any, problems: Problems, x: np.ndarray, free: np.ndarray, rows: Rows
+    kind: Any, problems: Batch, x: np.ndarray, free: np.ndarray, rows: Rows
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """The variance of the total score in the `free` coordinates, and the numbers of clusters."""
     size, clusters = x.shape[1], None

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import scipy
 
+from mlejax.data.digest import Digest
 from mlejax.errors import InputError
+from mlejax.fitting.estimates import Estimates
 from mlejax.infer.covariance import inverse, meat
-from mlejax.infer.estimates import Estimates
 from mlejax.infer.quantities import Delta
-from mlejax.infer.sample import Digest
 from mlejax.infer.source import Origin
-from mlejax.solve.problem import Problems
+from mlejax.solve.problem import Batch
 from mlejax.solve.quadratic import diagonal
 
 _SLACK = 1e-5  # by which rounding may put the restricted log-likelihood above the full one
@@ -173,7 +173,7 @@ def score(
         problems = problems[verdict.is_maximum[problems.datasets]]
         if (i := problems.datasets).size:
             free = (diagonal(verdict.covariance[i]) > 0) | released
-            opened = Problems(problems.objective, lower, upper, i, ~free)
+            opened = Batch(problems.objective, lower, upper, i, ~free)
             with np.errstate(all="ignore"):
                 statistic[i] = _score(opened, x[i], released, inward[i], kind, origin)
     if is_single and np.isnan(statistic[0]):
@@ -186,7 +186,7 @@ def score(
 
 
 def _score(
-    problems: Problems,
+    problems: Batch,
     x: np.ndarray,
     released: np.ndarray,
     inward: np.ndarray,

@@ -12,10 +12,10 @@ import numpy as np
 from mlejax.data import Request, bind
 from mlejax.data.column import Column
 from mlejax.data.gather import Reader
-from mlejax.declare.layout import Layout
 from mlejax.errors import InputError, listing, suggestion
 from mlejax.infer.quantities import quantity
 from mlejax.infer.source import Given
+from mlejax.parameters.layout import Layout
 
 _STEP = 1e-5  # of a column's spread; only the design is differenced, never the prediction
 Arguments = dict[str, Any]

@@ -8,11 +8,11 @@ import numpy as np
 
 from mlejax.diagnose.examine import diagnose
 from mlejax.diagnose.verdict import Context
-from mlejax.evaluate.objective import Objective, Point
 from mlejax.infer.quantities import Curve
+from mlejax.objective.interface import Objective, Point
 from mlejax.solve.feasible import finite_start
 from mlejax.solve.newton import newton
-from mlejax.solve.problem import Ending, Problems, put, take
+from mlejax.solve.problem import Batch, Ending, put, take
 
 _STIFFNESS = 300.0  # of a tie, over the curvature that its scale suggests
 _ROUNDS = 30
@@ -24,7 +24,7 @@ _MOST_STEPS = 100
 class Pins:
     """A batch of problems, each with its own quantities to pin."""
 
-    problems: Problems
+    problems: Batch
     context: Context
     index: np.ndarray  # (problems, pins): coordinates, or elements of `curve`
     scale: np.ndarray  # (problems, pins): about a standard error of each
@@ -51,7 +51,7 @@ def pinned(pins: Pins, x: np.ndarray, at: np.ndarray, slope: np.ndarray) -> Pinn
     return Pinned(point.x, point.value, point.gradient[each, pins.index], is_solved)
 
 
-def _climbed(problems: Problems, x: np.ndarray, context: Context) -> tuple[Point, np.ndarray]:
+def _climbed(problems: Batch, x: np.ndarray, context: Context) -> tuple[Point, np.ndarray]:
     settings = replace(context.settings, observe=None, polish=False, max_iter=_MOST_STEPS)
     start = finite_start(problems, x, "hessian", np.random.default_rng(context.seed))
     solution = newton(problems, start, settings)
@@ -78,7 +78,12 @@ class _Tied(Objective):
         self.cost, self.rows = self.inner.cost, self.inner.rows
 
     def sums(
-        self, kind: str, x: np.ndarray, datasets: np.ndarray, basis: np.ndarray | None, cure: bool
+        self,
+        kind: str,
+        x: np.ndarray,
+        datasets: np.ndarray,
+        basis: np.ndarray | None,
+        absorb_zeros: bool,
     ) -> np.ndarray:
         _, value, gradient, information = self.pins.problems[datasets].at(x)
         own = self.pins.index[datasets].T, self.centre[datasets].T, self.stiffness[datasets].T

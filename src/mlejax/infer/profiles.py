@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.declare.layout import Layout
-from mlejax.declare.transforms import Interval
 from mlejax.diagnose.verdict import Cause, Context, Verdict
-from mlejax.evaluate.threads import serial_blas
 from mlejax.infer.limits import Searches, bracketed_limits, joint_limits
 from mlejax.infer.pinning import Pins, pinned
 from mlejax.infer.quantities import Curve, natural_curve
-from mlejax.solve.problem import Problems, take
+from mlejax.objective.threads import serial_blas
+from mlejax.parameters.layout import Layout
+from mlejax.parameters.transforms import Interval
+from mlejax.solve.problem import Batch, take
 
 _HESSIAN_VALUES = 2**20  # in the searches that run at once
 
@@ -52,7 +52,7 @@ def own_coordinates(layout: Layout) -> np.ndarray:
 
 
 def intervals(
-    parts: Sequence[Problems], context: Context, verdict: Verdict, targets: Targets, z: float
+    parts: Sequence[Batch], context: Context, verdict: Verdict, targets: Targets, z: float
 ) -> Intervals:
     """Where twice the fall of each profile is z squared. NaN for a dataset with no maximum."""
     point, count = verdict.point, len(targets.index)
@@ -71,7 +71,7 @@ def intervals(
 
 
 def _search(
-    problems: Problems,
+    problems: Batch,
     context: Context,
     verdict: Verdict,
     targets: Targets,
@@ -100,7 +100,7 @@ def _search(
 
 
 def _measured(
-    problems: Problems, verdict: Verdict, curve: Curve | None, index: np.ndarray
+    problems: Batch, verdict: Verdict, curve: Curve | None, index: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each quantity's estimate, about a standard error of it, and whether it cannot move."""
     x = verdict.point.x
@@ -128,7 +128,7 @@ def _measured(
 
 
 def on_grid(
-    problems: Problems,
+    problems: Batch,
     context: Context,
     verdict: Verdict,
     targets: Targets,
@@ -165,7 +165,7 @@ def on_grid(
 
 
 def sliced(
-    problems: Problems,
+    problems: Batch,
     layout: Layout,
     x: np.ndarray,
     elements: np.ndarray,

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.compile.cache import Style, kernel
+from mlejax.compile.derivatives import in_working_mode
 from mlejax.data import Dataset, Request, Stream, bind, widened
 from mlejax.data.table import as_table
-from mlejax.declare.layout import Layout
 from mlejax.errors import InputError, listing, suggestion
-from mlejax.evaluate.compiling import Style, kernel
-from mlejax.evaluate.derivatives import in_working_mode
-from mlejax.infer.estimates import Estimates
+from mlejax.fitting.estimates import Estimates
 from mlejax.infer.source import Given
+from mlejax.parameters.layout import Layout
 from mlejax.trace.capture import Capture, capture
 
 _DIFFERENCE = 1e-6
@@ -55,8 +55,8 @@ class Quantity:
             return jax.make_jaxpr(jax.vmap(at, (0, None)))(x, self._arrays)
 
         modes = ("forward", "reverse")[:: 1 if np.prod(self.shape) >= x.shape[1] else -1]
-        # The cure keeps a branch that `where` discards from spoiling the derivatives.
-        compiled = kernel(None, lambda: in_working_mode(trace, modes), Style(cure=True))
+        # Absorbing zeros keep a branch that `where` discards from spoiling the derivatives.
+        compiled = kernel(None, lambda: in_working_mode(trace, modes), Style(absorb_zeros=True))
         values, jacobians = compiled(x, self._arrays)
         return np.asarray(values), np.asarray(jacobians)
 
@@ -70,7 +70,7 @@ class Quantity:
 
         program = self.captured.program
         example = np.zeros(program.types[program.inputs[0]].shape), np.int64(0), self._arrays
-        return kernel(None, lambda: jax.make_jaxpr(at)(*example), Style(cure=True))
+        return kernel(None, lambda: jax.make_jaxpr(at)(*example), Style(absorb_zeros=True))
 
     def curve(self, x: np.ndarray, i: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         found = [self._second_order(*own, self._arrays) for own in zip(x, i, strict=True)]
@@ -182,7 +182,7 @@ def working_covariance(estimates: Estimates) -> tuple[np.ndarray, np.ndarray]:
     if covariance is None:
         size = estimates.x.shape[1]
         return np.zeros((1, size, size)), np.ones(estimates.x.shape, bool)
-    is_blank = np.isnan(estimates.brief.errors)[:, estimates.layout.homes]
+    is_blank = np.isnan(estimates.brief.errors)[:, estimates.layout.value_of_coordinate]
     return np.where(is_blank[:, None] | is_blank[:, :, None], 0.0, covariance), is_blank
 
 
@@ -198,7 +198,7 @@ class Delta:
     def _spread(self) -> tuple[np.ndarray, np.ndarray]:
         """The Jacobian times the covariance, NaN for values that rest on a faulty estimate."""
         covariance, is_blank = working_covariance(self.estimates)
-        is_fixed = self.estimates.fixed[self.estimates.layout.homes]
+        is_fixed = self.estimates.fixed[self.estimates.layout.value_of_coordinate]
         jacobian = np.where(is_fixed, 0.0, self.jacobian)
         is_spoiled = ((jacobian != 0) & is_blank[:, None]).any(2, keepdims=True)
         with np.errstate(all="ignore"):

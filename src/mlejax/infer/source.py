@@ -13,9 +13,9 @@ from mlejax.data.column import Column
 from mlejax.data.gather import Reader
 from mlejax.diagnose.verdict import Context
 from mlejax.errors import InputError
+from mlejax.fitting.cov_options import Cluster
 from mlejax.infer.covariance import Rows
-from mlejax.infer.sandwiches import Cluster
-from mlejax.solve.problem import Problems
+from mlejax.solve.problem import Batch
 from mlejax.trace.likelihood import Likelihood
 
 _SPOT_ROWS, _SPOT_VALUES = 512, 2**13  # the most of each array that a checksum reads
@@ -40,7 +40,7 @@ class Given:
 class Origin:
     """What the results of one dataset and of many both keep."""
 
-    parts: tuple[Problems, ...]  # that hold all the datasets; the objectives include any penalty
+    parts: tuple[Batch, ...]  # that hold all the datasets; the objectives include any penalty
     context: Context
     rows: Rows
     cov: Any  # the kind of covariance, with any clusters as codes
@@ -68,7 +68,7 @@ class Source(Origin):
     simulated: Callable[..., Any]
 
     @property
-    def problems(self) -> Problems:
+    def problems(self) -> Batch:
         return self.parts[0]
 
 

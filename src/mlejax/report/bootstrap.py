@@ -12,12 +12,12 @@ import scipy
 
 from mlejax.diagnose.verdict import KINDS
 from mlejax.errors import FitWarning, InputError
-from mlejax.infer import sandwiches
-from mlejax.infer.estimates import Estimates, normal_quantile
+from mlejax.fitting import cov_options as sandwiches
+from mlejax.fitting.cov_options import Cluster, Hac
+from mlejax.fitting.estimates import Estimates, normal_quantile
+from mlejax.infer.bootstrap import Draws, acceleration, bca_limits, influences, resampling_weights
 from mlejax.infer.hypotheses import NO_MAXIMUM
-from mlejax.infer.meats import wrong_length
-from mlejax.infer.resampling import Draws, acceleration, bca_limits, influences, resampling_weights
-from mlejax.infer.sandwiches import Cluster, Hac
+from mlejax.infer.score_variance import wrong_length
 from mlejax.infer.source import Source
 from mlejax.report.frames import frame
 from mlejax.report.labels import Names, picked

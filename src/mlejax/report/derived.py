@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from mlejax.declare.layout import Layout
 from mlejax.errors import InputError, listing
-from mlejax.infer.estimates import Estimates, wald_limits
+from mlejax.fitting.estimates import Estimates, wald_limits
 from mlejax.infer.margins import average_effects, chosen, variables_of
 from mlejax.infer.profiles import Targets
 from mlejax.infer.quantities import Delta, by_name, data_for, quantity, wanted_data
 from mlejax.infer.source import Origin, Source
+from mlejax.parameters.layout import Layout
 from mlejax.report.frames import frame
 from mlejax.report.labels import Names, listed
 from mlejax.report.profiling import profile_limits

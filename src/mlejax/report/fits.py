@@ -7,10 +7,10 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from mlejax.data.digest import Digest, Sample
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS
 from mlejax.errors import listing
-from mlejax.infer.sample import Digest, Sample
 from mlejax.infer.source import Source, Sources, usable
 from mlejax.report.fit import Fit
 from mlejax.report.frames import frame

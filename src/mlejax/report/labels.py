@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from mlejax.declare.layout import Layout
 from mlejax.errors import InputError, suggestion
+from mlejax.parameters.layout import Layout
 
 Names = str | Sequence[str] | None
 

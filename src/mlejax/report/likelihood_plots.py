@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mlejax.errors import InputError
-from mlejax.infer.estimates import normal_quantile
+from mlejax.fitting.estimates import normal_quantile
 from mlejax.report.drawing import (
     GUIDE,
     VERBATIM,

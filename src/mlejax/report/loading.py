@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from mlejax.declare.layout import Layout, Leaf
-from mlejax.declare.transforms import Interval
+from mlejax.data.digest import Digest
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS
-from mlejax.infer.estimates import Brief, Estimates
-from mlejax.infer.sample import Digest
+from mlejax.fitting.estimates import Brief, Estimates
 from mlejax.infer.source import without_source
+from mlejax.parameters.layout import Layout, Leaf
+from mlejax.parameters.transforms import Interval
 from mlejax.report.archive import FilePath, Record, read, require_known_version, unreadable
 from mlejax.report.fit import Fit
 from mlejax.report.fits import Fits

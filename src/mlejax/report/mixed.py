@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from mlejax.infer.estimates import Estimates
+from mlejax.fitting.estimates import Estimates
 from mlejax.infer.source import Origin
 from mlejax.report.fit import Fit
 from mlejax.report.summary import Summary
@@ -68,7 +68,9 @@ def with_conditional_errors(estimates: Estimates, reml: tuple[str, ...]) -> Esti
     verdict, covariance = estimates.details()
     if covariance is None or not reml or not estimates.is_maximum[0]:
         return estimates
-    own = np.flatnonzero(np.isin(estimates.layout.names, reml)[estimates.layout.homes])
+    own = np.flatnonzero(
+        np.isin(estimates.layout.names, reml)[estimates.layout.value_of_coordinate]
+    )
     covariance, block = covariance.copy(), np.ix_(np.zeros(1, int), own, own)
     covariance[:, own], covariance[:, :, own] = 0.0, 0.0
     covariance[block] = np.linalg.inv(verdict.point.information[block])

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from mlejax.declare.layout import Layout
-from mlejax.declare.trees import map_parameters
+from mlejax.parameters.layout import Layout
+from mlejax.parameters.trees import map_parameters
 
 
 @dataclass(frozen=True)

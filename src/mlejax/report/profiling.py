@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mlejax.errors import FitWarning, InputError, listing
-from mlejax.infer.estimates import Estimates, normal_quantile
+from mlejax.fitting.estimates import Estimates, normal_quantile
 from mlejax.infer.hypotheses import NO_MAXIMUM
 from mlejax.infer.limits import higher_than
 from mlejax.infer.profiles import (

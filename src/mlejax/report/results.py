@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from mlejax.data.digest import Digest, Sample
 from mlejax.errors import FitWarning, InputError
+from mlejax.fitting.cov_options import Cluster
+from mlejax.fitting.estimates import Estimates, normal_quantile
 from mlejax.infer.covariance import checked_kind, covariance
-from mlejax.infer.estimates import Estimates, normal_quantile
 from mlejax.infer.hypotheses import ChiSquaredTest, score, wald
-from mlejax.infer.sample import Digest, Sample
-from mlejax.infer.sandwiches import Cluster
 from mlejax.infer.source import Origin
 from mlejax.report.derived import Derived, derived
 from mlejax.report.labels import Names, elements, picked
@@ -178,7 +178,7 @@ class Results(Shown, Savable):
         origin, estimates = self._origin("`score_test`"), self._estimates
         chosen = np.zeros(len(self.names), bool)
         chosen[elements(estimates.layout, labels or None)] = True
-        released = origin.parts[0].held[0] & chosen[estimates.layout.homes]
+        released = origin.parts[0].held[0] & chosen[estimates.layout.value_of_coordinate]
         if not released.any():
             raise InputError("`score_test` needs parameters to release. Fit with fix={...} first.")
         kind = origin.cov or checked_kind("auto", origin.rows.weight_kind)

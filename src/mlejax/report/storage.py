@@ -9,7 +9,7 @@ import numpy as np
 
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS
-from mlejax.infer.estimates import Estimates
+from mlejax.fitting.estimates import Estimates
 from mlejax.report.archive import FORMAT, VERSION, Record
 from mlejax.report.fit import Fit
 from mlejax.report.fits import Fits

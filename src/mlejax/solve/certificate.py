@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
 from mlejax.solve.newton import pressed, reachable
-from mlejax.solve.problem import Problems, put, take
+from mlejax.solve.problem import Batch, put, take
 from mlejax.solve.quadratic import Quadratic, diagonal, quadratic, transposed
 from mlejax.solve.steps import BLURRED, faint_gain, resolution
 
@@ -50,7 +50,7 @@ def generic_direction(size: int) -> np.ndarray:
     return direction / np.linalg.norm(direction)
 
 
-def stationary(problems: Problems, point: Point, tol: np.ndarray | float) -> Certificate:
+def stationary(problems: Batch, point: Point, tol: np.ndarray | float) -> Certificate:
     """The certificate without its last test."""
     free = ~problems.held & ~pressed(problems, point)
     model = quadratic(problems, point, free, own_scale(point))
@@ -62,7 +62,7 @@ def stationary(problems: Problems, point: Point, tol: np.ndarray | float) -> Cer
     return Certificate(is_regular, free, model, np.zeros(len(free)))
 
 
-def certify(problems: Problems, point: Point, tol: float, probe: float = PROBE) -> Certificate:
+def certify(problems: Batch, point: Point, tol: float, probe: float = PROBE) -> Certificate:
     certificate = stationary(problems, point, max(tol, NOISE_LIMITED))
     i = np.flatnonzero(certificate.is_regular)
     if i.size:
@@ -81,7 +81,7 @@ def certify(problems: Problems, point: Point, tol: float, probe: float = PROBE) 
     return certificate
 
 
-def _is_no_fluke(problems: Problems, point: Point, certificate: Certificate) -> np.ndarray:
+def _is_no_fluke(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
     """For a maximum that all but touches a bound, whether its curvature stands further probes.
 
     Rounding there can make a tiny peak on a slope to the bound, and pass one probe by chance.
@@ -106,9 +106,7 @@ def probe_step(certificate: Certificate, size: np.ndarray | float) -> np.ndarray
     return (certificate.root @ signs[..., None])[..., 0]
 
 
-def departure(
-    problems: Problems, point: Point, certificate: Certificate, step: np.ndarray
-) -> Point:
+def departure(problems: Batch, point: Point, certificate: Certificate, step: np.ndarray) -> Point:
     """How the function after `step` differs from the quadratic, in units of standard errors.
 
     It is NaN where the function is not finite.

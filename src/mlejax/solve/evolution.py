@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.solve.problem import Problems, put, take
+from mlejax.solve.problem import Batch, put, take
 from mlejax.solve.quadratic import transposed
 
 
@@ -59,7 +59,7 @@ def _rates(size: int) -> _Rates:
 
 
 def evolve(
-    problems: Problems,
+    problems: Batch,
     x: np.ndarray,
     value: np.ndarray,
     spread: np.ndarray,
@@ -90,7 +90,7 @@ def evolve(
 
 
 def _selected(
-    problems: Problems, trials: np.ndarray, best: Best, unit: np.ndarray, kept: int
+    problems: Batch, trials: np.ndarray, best: Best, unit: np.ndarray, kept: int
 ) -> tuple[np.ndarray, Best]:
     """The positions of each problem's `kept` highest trials, and its best point so far."""
     count, population, size = trials.shape

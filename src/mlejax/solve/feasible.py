@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
 from mlejax.solve.charts import chart, just_inside, moved
-from mlejax.solve.problem import Problems, put
+from mlejax.solve.problem import Batch, put
 
 _WORK = 3e9
 _MOST_COORDINATES = 12
 
 
-def finite_start(problems: Problems, x: np.ndarray, kind: str, rng: np.random.Generator) -> Point:
+def finite_start(problems: Batch, x: np.ndarray, kind: str, rng: np.random.Generator) -> Point:
     """The objective at `x`, or at a nearby finite point. The value is -inf where none is found."""
     point = problems.at(x.copy(), kind)
     budget = np.clip(_WORK / problems.objective.cost, 24, 700)
@@ -47,7 +47,7 @@ def _moves(size: int, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, np
 
 
 def _displaced(
-    problems: Problems, x: np.ndarray, scales: np.ndarray, shifts: np.ndarray
+    problems: Batch, x: np.ndarray, scales: np.ndarray, shifts: np.ndarray
 ) -> np.ndarray:
     x, lower, upper = x[:, None], problems.lower, problems.upper
     inside = just_inside(x, lower, upper)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
 from mlejax.solve.charts import chart, just_inside, moved
 from mlejax.solve.newton import RUNAWAY
-from mlejax.solve.problem import EPSILON, Problems, Settings, put, take
+from mlejax.solve.problem import EPSILON, Batch, Settings, put, take
 
 _WINDOW = 100  # optax steps between looks at the progress
 _LINE_TRIALS = 40
@@ -31,11 +31,11 @@ class Approach(NamedTuple):
 class Unconstrained:
     """The problems in coordinates y that start at zero and have no bounds."""
 
-    problems: Problems
+    problems: Batch
     origin: np.ndarray
 
     @classmethod
-    def around(cls, problems: Problems, x: np.ndarray) -> "Unconstrained":
+    def around(cls, problems: Batch, x: np.ndarray) -> "Unconstrained":
         return cls(
             problems, np.where(problems.held, x, just_inside(x, problems.lower, problems.upper))
         )
@@ -47,7 +47,7 @@ class Unconstrained:
         path = chart(self.origin, self.problems.lower, self.problems.upper, True)
         return moved(self.origin, path, np.where(self.problems.held, 0.0, y))
 
-    def at(self, y: np.ndarray, problems: Problems | None = None) -> Point:
+    def at(self, y: np.ndarray, problems: Batch | None = None) -> Point:
         point = (problems or self.problems).at(self.x(y), "gradient")
         rate = chart(point.x, self.problems.lower, self.problems.upper, True).rate
         return point._replace(
@@ -63,7 +63,7 @@ def _lbfgs_memory() -> tuple[Callable[..., Any], Callable[..., Any]]:
     return jax.jit(jax.vmap(memory.init)), jax.jit(jax.vmap(memory.update))
 
 
-def lbfgs(problems: Problems, x: np.ndarray, settings: Settings) -> Approach:
+def lbfgs(problems: Batch, x: np.ndarray, settings: Settings) -> Approach:
     """optax's L-BFGS directions, with a Wolfe line search on the objective."""
     space = Unconstrained.around(problems, x)
     point = space.at(np.zeros_like(x))
@@ -113,12 +113,12 @@ def line_search(
 
 
 def descend(
-    problems: Problems,
+    problems: Batch,
     x: np.ndarray,
     settings: Settings,
     optimizer: Any,
     rows: np.ndarray,
-    minibatches: Iterator[Problems] | None = None,
+    minibatches: Iterator[Batch] | None = None,
 ) -> Approach:
     """Run an optax `optimizer` on minus the log-likelihood per row, until it stops gaining."""
     space = Unconstrained.around(problems, x)

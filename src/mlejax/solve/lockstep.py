@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.evaluate.fusing import stored
-from mlejax.evaluate.lanes import Derivatives
+from mlejax.compile.xla import stored
+from mlejax.objective.lanes import Derivatives
 from mlejax.solve.certificate import PROBE, generic_direction
 from mlejax.solve.charts import DAMPING, LONGEST_CURVED_STEP, SHORT_STEP, Chart, chart, moved
 from mlejax.solve.problem import EPSILON

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
 from mlejax.solve.first_order import Unconstrained, lbfgs, line_search
-from mlejax.solve.problem import Problems, Settings
+from mlejax.solve.problem import Batch, Settings
 
 _PROBES = 6
 _INNER_ITERATIONS = 500
@@ -32,7 +32,7 @@ class Finish(NamedTuple):
 
 
 def newton_cg(
-    problems: Problems, x: np.ndarray, settings: Settings, rng: np.random.Generator
+    problems: Batch, x: np.ndarray, settings: Settings, rng: np.random.Generator
 ) -> Finish:
     """Take up to ``settings.max_iter`` Newton steps, each solved by conjugate gradients."""
     space, size = Unconstrained.around(problems, x), x.shape[1]

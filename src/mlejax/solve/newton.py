@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
 from mlejax.solve.charts import DAMPING, SHORT_STEP, Chart, chart, moved
-from mlejax.solve.problem import EPSILON, Ending, Problems, Settings, Solution, put, take
+from mlejax.solve.problem import EPSILON, Batch, Ending, Settings, Solution, put, take
 from mlejax.solve.quadratic import Quadratic, diagonal, quadratic
 from mlejax.solve.steps import Trial, faint_gain, resolution, try_step
 
@@ -31,7 +31,7 @@ class _State(NamedTuple):
     next_snap: np.ndarray  # iteration from which a bound may be tried again
 
 
-def pressed(problems: Problems, point: Point) -> np.ndarray:
+def pressed(problems: Batch, point: Point) -> np.ndarray:
     """The coordinates that sit on a bound and would rather cross it."""
     outward = (point.x >= problems.upper).astype(float) - (point.x <= problems.lower)
     slope = outward * point.gradient
@@ -44,7 +44,7 @@ def reachable(tol: float, blur: np.ndarray) -> np.ndarray:
 
 
 def newton(
-    problems: Problems,
+    problems: Batch,
     start: Point,
     settings: Settings,
     enough: np.ndarray | None = None,
@@ -119,7 +119,7 @@ def _slopes_to_bound(point: Point, path: Chart, free: np.ndarray) -> np.ndarray:
     return (free & (gap * np.abs(diagonal(point.information)) < 0.1 * slope)).any(1)
 
 
-def _modelled(problems: Problems, state: _State) -> tuple[_State, np.ndarray, Chart, Quadratic]:
+def _modelled(problems: Batch, state: _State) -> tuple[_State, np.ndarray, Chart, Quadratic]:
     point = state.point
     x, gradient, own = point.x, point.gradient, diagonal(point.information)
     below, above = x - problems.lower, problems.upper - x
@@ -160,7 +160,7 @@ def _modelled(problems: Problems, state: _State) -> tuple[_State, np.ndarray, Ch
 
 
 def _advance(
-    problems: Problems, state: _State, path: Chart, model: Quadratic, i: np.ndarray, iteration: int
+    problems: Batch, state: _State, path: Chart, model: Quadratic, i: np.ndarray, iteration: int
 ) -> np.ndarray:
     """Give the problems `i` one accepted step, in place. Returns those that found none."""
     stalled: list[np.ndarray] = []
@@ -193,7 +193,7 @@ def _advance(
 
 
 def _accept(
-    problems: Problems,
+    problems: Batch,
     state: _State,
     i: np.ndarray,
     before: Point,
@@ -213,7 +213,7 @@ def _accept(
 
 
 def _extrapolate(
-    problems: Problems, state: _State, i: np.ndarray, before: Point, path: Chart, step: np.ndarray
+    problems: Batch, state: _State, i: np.ndarray, before: Point, path: Chart, step: np.ndarray
 ) -> None:
     """Where Newton's steps keep falling short, as on an exponential, lengthen the last one."""
 
@@ -243,7 +243,7 @@ def _extrapolate(
 
 
 def _snap(
-    problems: Problems, state: _State, i: np.ndarray, is_approaching: np.ndarray, iteration: int
+    problems: Batch, state: _State, i: np.ndarray, is_approaching: np.ndarray, iteration: int
 ) -> None:
     """Try the bound itself for coordinates that are closing in on it."""
     if not is_approaching.any():

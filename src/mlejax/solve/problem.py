@@ -7,18 +7,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from mlejax.evaluate.objective import Objective, Point
+from mlejax.objective.interface import Objective, Point
 
-Batch = TypeVar("Batch", bound=tuple)
+Record = TypeVar("Record", bound=tuple)
 EPSILON = float(np.finfo(np.float64).eps)
 
 
-def take(batch: Batch, index: Any) -> Batch:
+def take(batch: Record, index: Any) -> Record:
     """Some of the problems in a record whose fields all have the batch axis first."""
     return type(batch)(*[take(f, index) if isinstance(f, tuple) else f[index] for f in batch])
 
 
-def put(batch: Batch, index: Any, part: Batch) -> None:
+def put(batch: Record, index: Any, part: Record) -> None:
     for field, new in zip(batch, part, strict=True):
         if isinstance(field, tuple):
             put(field, index, new)
@@ -26,14 +26,14 @@ def put(batch: Batch, index: Any, part: Batch) -> None:
             field[index] = new
 
 
-def join(batches: Sequence[Batch]) -> Batch:
+def join(batches: Sequence[Record]) -> Record:
     groups = zip(*batches, strict=True)
     fields = (join(g) if isinstance(g[0], tuple) else np.concatenate(g) for g in groups)
     return type(batches[0])(*fields)
 
 
 @dataclass(frozen=True)
-class Problems:
+class Batch:
     objective: Objective
     lower: np.ndarray
     upper: np.ndarray
@@ -43,18 +43,16 @@ class Problems:
     @classmethod
     def within(
         cls, box: np.ndarray, objective: Objective, held: np.ndarray, datasets: np.ndarray
-    ) -> "Problems":
+    ) -> "Batch":
         """One problem for each of `datasets`, all with the same coordinates `held`."""
         return cls(
             objective, box[0], box[1], datasets, np.broadcast_to(held, (len(datasets), len(held)))
         )
 
-    def __getitem__(self, index: Any) -> "Problems":
-        return Problems(
-            self.objective, self.lower, self.upper, self.datasets[index], self.held[index]
-        )
+    def __getitem__(self, index: Any) -> "Batch":
+        return Batch(self.objective, self.lower, self.upper, self.datasets[index], self.held[index])
 
-    def holding(self, more: np.ndarray) -> "Problems":
+    def holding(self, more: np.ndarray) -> "Batch":
         return replace(self, held=self.held | more)
 
     def at(self, x: np.ndarray, kind: str = "hessian", basis: np.ndarray | None = None) -> Point:

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
 from mlejax.solve.charts import Chart
-from mlejax.solve.problem import EPSILON, Problems
+from mlejax.solve.problem import EPSILON, Batch
 
 ILL_CONDITIONED = 1e-9  # below this eigenvalue ratio, differentiate again along the weak directions
 _NULL = 1e-25  # below this ratio, even that cannot tell curvature from rounding
@@ -57,7 +57,7 @@ def transposed(matrices: np.ndarray) -> np.ndarray:
 
 
 def quadratic(
-    problems: Problems,
+    problems: Batch,
     point: Point,
     free: np.ndarray,
     scale: np.ndarray,

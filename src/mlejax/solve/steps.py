@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
 from mlejax.solve.charts import LONGEST_CURVED_STEP, Chart, chart, moved
-from mlejax.solve.problem import EPSILON, Problems, put, take
+from mlejax.solve.problem import EPSILON, Batch, put, take
 from mlejax.solve.quadratic import Quadratic, diagonal
 
 BLURRED = 1e-2  # a `resolution` at which float64 can no longer locate the maximum
@@ -51,7 +51,7 @@ def faint_gain(point: Point) -> np.ndarray:
 
 
 def try_step(
-    problems: Problems, here: Point, model: Quadratic, path: Chart, radius: np.ndarray
+    problems: Batch, here: Point, model: Quadratic, path: Chart, radius: np.ndarray
 ) -> Trial:
     plan = _planned(problems, here, model, path, radius)
     arrival = _follow_valley(problems, here, model, path, plan)
@@ -81,7 +81,7 @@ def try_step(
 
 
 def _planned(
-    problems: Problems, here: Point, model: Quadratic, path: Chart, radius: np.ndarray
+    problems: Batch, here: Point, model: Quadratic, path: Chart, radius: np.ndarray
 ) -> _Plan:
     u = _within(model, radius)
     longest = np.abs(model.step(u) * path.is_curved).max(1, keepdims=True)
@@ -95,7 +95,7 @@ def _planned(
 
 
 def _follow_valley(
-    problems: Problems, here: Point, model: Quadratic, path: Chart, plan: _Plan
+    problems: Batch, here: Point, model: Quadratic, path: Chart, plan: _Plan
 ) -> _Arrival:
     """Take the step. Where it leaves a curved valley, the slope that it meets leads back."""
     point = problems.at(moved(here.x, path, model.step(plan.u)))
@@ -150,7 +150,7 @@ def _next_radius(
     return np.where(is_accepted & (ratio > 0.25), kept, cut * plan.length)
 
 
-def _slopes(problems: Problems, point: Point, model: Quadratic, path: Chart) -> np.ndarray:
+def _slopes(problems: Batch, point: Point, model: Quadratic, path: Chart) -> np.ndarray:
     """The slopes at `point` along the directions of a `model` that was made elsewhere."""
     rate = chart(point.x, problems.lower, problems.upper, path.is_curved).rate
     return ((point.gradient * rate)[:, None] @ model.directions)[:, 0]

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.evaluate.objective import Point
+from mlejax.objective.interface import Point
 from mlejax.solve.certificate import Certificate, stationary
 from mlejax.solve.newton import newton
-from mlejax.solve.problem import Problems, Settings
+from mlejax.solve.problem import Batch, Settings
 from mlejax.solve.quadratic import diagonal
 
 _NEAR_ENOUGH = 0.06  # standard errors from the maximum, at which the exact Hessian is taken
@@ -26,9 +26,7 @@ class Steered(NamedTuple):
     certificate: Certificate | None
 
 
-def steer(
-    whole: Problems, sample: Problems, share: float, x: np.ndarray, settings: Settings
-) -> Steered:
+def steer(whole: Batch, sample: Batch, share: float, x: np.ndarray, settings: Settings) -> Steered:
     """Go from `x`, which is near the maximum, using a `sample` that is this `share` of the rows."""
     size = x.shape[1]
     rough = replace(settings, tol=0.2 * size, polish=False, max_iter=10, observe=None)
@@ -78,7 +76,7 @@ def _is_negligible(step: np.ndarray, change: np.ndarray, exact: Certificate, tol
     return bool((np.abs(shifts) < 1e-4).all() and (np.abs(remainder) < budget).all())
 
 
-def _is_plain(certificate: Certificate, problems: Problems) -> bool:
+def _is_plain(certificate: Certificate, problems: Batch) -> bool:
     on_bound = ~certificate.free & ~problems.held
     return bool(
         certificate.is_regular[0] and not certificate.model.is_refined[0] and not on_bound.any()
@@ -86,7 +84,7 @@ def _is_plain(certificate: Certificate, problems: Problems) -> bool:
 
 
 def _gradient_steps(
-    whole: Problems, x: np.ndarray, root: np.ndarray, contraction: float, settings: Settings
+    whole: Batch, x: np.ndarray, root: np.ndarray, contraction: float, settings: Settings
 ) -> tuple[np.ndarray, int]:
     """Quasi-Newton steps from the covariance ``root @ root.T``, while they close in quickly."""
     inverse, best = np.eye(len(root)), x

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlejax.data import widened
-from mlejax.declare.layout import Layout
 from mlejax.errors import InputError
+from mlejax.parameters.layout import Layout
 from mlejax.trace.program import (
     LIBRARY_FOLDERS,
     Builder,

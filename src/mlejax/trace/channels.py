@@ -20,7 +20,7 @@ _RESHAPING = ("broadcast_in_dim", "reshape", "squeeze")
 _FEW = 32  # numbers in a link that is worth computing beside the rows
 
 
-class Source(NamedTuple):
+class Channel(NamedTuple):
     """A value in the row program whose elements are channels."""
 
     slot: int
@@ -32,13 +32,13 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Channels:
-    sources: tuple[Source, ...]
+    sources: tuple[Channel, ...]
     fixed: tuple[int, ...]  # the row program's inputs that involve no parameter
     row: Program  # (*sources, *those of `fixed` that it reads) -> terms
     designs: Program  # (*fixed) -> the design of each source that has one
 
     @cached_property
-    def owners(self) -> list[Source]:
+    def owners(self) -> list[Channel]:
         """The source of each channel."""
         return [source for source in self.sources for _ in range(self._size(source.slot))]
 
@@ -75,14 +75,14 @@ class Channels:
 @lru_cache(64)
 def find_channels(form: RowForm) -> Channels:
     row = form.row
-    links = form.moving_links
-    moving = row.downstream(links)
-    found = (_source(form, op, links, moving) for op in row.ops)
+    row_inputs = form.moving_inputs
+    moving = row.downstream(row_inputs)
+    found = (_source(form, op, row_inputs, moving) for op in row.ops)
     sources = [source for source in found if source]
     used = row.section([source.slot for source in sources], row.outputs)
     read = {slot for op in used.ops for slot in op.inputs}.union(row.outputs)
-    sources += [Source(link, link) for link in row.inputs if link in links and link in read]
-    fixed = [slot for slot in row.inputs if slot not in links]
+    sources += [Channel(link, link) for link in row.inputs if link in row_inputs and link in read]
+    fixed = [slot for slot in row.inputs if slot not in row_inputs]
     inputs = [source.slot for source in sources] + [slot for slot in fixed if slot in read]
     designs = [source.design for source in sources if source.design is not None]
     return Channels(
@@ -90,56 +90,60 @@ def find_channels(form: RowForm) -> Channels:
     )
 
 
-def _source(form: RowForm, op: Op, links: set[int], moving: set[int]) -> Source | None:
+def _source(form: RowForm, op: Op, row_inputs: set[int], moving: set[int]) -> Channel | None:
     types, product = form.row.types, op
-    if op.name == "gather" and op.inputs[0] in links and op.inputs[1] not in moving:
-        return Source(op.outputs[0], op.inputs[0], op.inputs[1], lookup=op)
+    if op.name == "gather" and op.inputs[0] in row_inputs and op.inputs[1] not in moving:
+        return Channel(op.outputs[0], op.inputs[0], op.inputs[1], lookup=op)
     if op.name == "reduce_sum" and op.inputs[0] in form.row.producers:
         product = form.row.producers[op.inputs[0]]
     if product.name != ("dot_general" if product is op else "mul"):
         return None
     for side in (0, 1):
         design, link = product.inputs[side], product.inputs[1 - side]
-        if link not in links or design in moving or len(types[design].shape) != 2:
+        if link not in row_inputs or design in moving or len(types[design].shape) != 2:
             continue
         if product is not op:  # (X * b).sum(1)
             if types[link].shape == types[design].shape and len(op.params["axes"]) == 1:
-                return Source(op.outputs[0], link, design, op.params["axes"][0])
+                return Channel(op.outputs[0], link, design, op.params["axes"][0])
             continue
         summed, batched = op.params["dimension_numbers"]
         if len(summed[0]) == 1 and not batched[0]:
-            return Source(op.outputs[0], link, design, summed[1 - side][0])
+            return Channel(op.outputs[0], link, design, summed[1 - side][0])
     return None
 
 
-def with_earliest_links(form: RowForm) -> RowForm:
-    """`form` with the arithmetic on small links done in the row, unless that adds channels.
+def with_earliest_inputs(form: RowForm) -> RowForm:
+    """`form` with the arithmetic on small row inputs done in the row, unless that adds channels.
 
     A normal's sigma, its square and its log are then one channel and not three.
     """
-    prelude, row = form.prelude, form.row
-    moving = prelude.downstream(prelude.inputs[:1])
+    before_rows, row = form.before_rows, form.row
+    moving = before_rows.downstream(before_rows.inputs[:1])
     coefficients = {s.link for s in find_channels(form).sources if s.design is not None}
 
     def size(slot: int) -> int:
-        return math.prod(prelude.types[slot].shape)
+        return math.prod(before_rows.types[slot].shape)
 
     def origins(slots: Iterable[int]) -> list[int]:
         wanted = set(slots)
-        for op in reversed(prelude.ops):
+        for op in reversed(before_rows.ops):
             slot, is_arithmetic = op.outputs[0], op.name in ELEMENTWISE or op.name in _RESHAPING
             if slot in wanted and is_arithmetic and size(slot) <= _FEW and slot not in coefficients:
                 wanted = wanted.union(op.inputs) - {slot}
-        return sorted(wanted - prelude.literals.keys())
+        return sorted(wanted - before_rows.literals.keys())
 
-    links = row.inputs[: form.links]
-    earliest = origins(links)
-    if sum(map(size, moving.intersection(earliest))) > sum(map(size, moving.intersection(links))):
-        earliest = sorted({*origins(set(links) - moving), *moving.intersection(links)})
-    joined = replace(row, ops=prelude.ops + row.ops)
+    row_inputs = row.inputs[: form.row_inputs]
+    earliest = origins(row_inputs)
+    if sum(map(size, moving.intersection(earliest))) > sum(
+        map(size, moving.intersection(row_inputs))
+    ):
+        earliest = sorted({*origins(set(row_inputs) - moving), *moving.intersection(row_inputs)})
+    joined = replace(row, ops=before_rows.ops + row.ops)
     return replace(
         form,
-        prelude=prelude.section(prelude.inputs, [*earliest, *prelude.outputs[form.links :]]),
-        row=joined.section([*earliest, *row.inputs[form.links :]], row.outputs),
-        links=len(earliest),
+        before_rows=before_rows.section(
+            before_rows.inputs, [*earliest, *before_rows.outputs[form.row_inputs :]]
+        ),
+        row=joined.section([*earliest, *row.inputs[form.row_inputs :]], row.outputs),
+        row_inputs=len(earliest),
     )

@@ -29,7 +29,7 @@ def indices(program: Program) -> Iterator[Index]:
         if not _is_lookup(op):
             continue
         for slot, size in _components(owner, op):
-            origin, offset = _origin(owner, slot)
+            origin, offset = origin_of(owner, slot)
             if owner is not program:
                 if origin not in owner.literals or not 0 <= owner.literals[origin] + offset < size:
                     yield Index(op, None, 0, size)
@@ -52,7 +52,7 @@ def strict(program: Program) -> Program:
     data = program.downstream(program.inputs[1:])
     ops = [
         op._replace(name="copy", apply=jnp.asarray, params={}, inputs=op.inputs[1:2])
-        if _wraps_negatives(program, op) and op.inputs[1] in data
+        if wraps_negatives(program, op) and op.inputs[1] in data
         else op
         for op in program.ops
     ]
@@ -73,7 +73,7 @@ def with_own_row_lookups(program: Program, values: Mapping[int, Any]) -> Program
     """Rewrite ``table[arange(n), index]``, which looks as if it could reach any row."""
 
     def numbers_rows(slot: int, count: int) -> bool:
-        origin, offset = _origin(program, slot)
+        origin, offset = origin_of(program, slot)
         if program.types[origin].shape != (count,) or offset:
             return False
         if isinstance(values.get(origin), np.ndarray):
@@ -126,12 +126,12 @@ def _components(program: Program, op: Op) -> list[tuple[int, int]]:
     return list(zip(slots, sizes, strict=True))
 
 
-def _origin(program: Program, slot: int) -> tuple[int, float]:
+def origin_of(program: Program, slot: int) -> tuple[int, float]:
     offset = 0.0
     while op := program.producers.get(slot):
         if op.name in _REARRANGING:
             slot = op.inputs[0]
-        elif _wraps_negatives(program, op):
+        elif wraps_negatives(program, op):
             slot = op.inputs[1]
         elif op.name in ("add", "sub") and op.inputs[1] in program.literals:
             offset += (1 if op.name == "add" else -1) * program.literals[op.inputs[1]]
@@ -148,7 +148,7 @@ def _counts_up(program: Program, slot: int, offset: float, size: int) -> bool:
     return 0 <= offset <= size - program.types[slot].shape[op.params["dimension"]]
 
 
-def _wraps_negatives(program: Program, op: Op) -> bool:
+def wraps_negatives(program: Program, op: Op) -> bool:
     """Whether `op` is the ``where(i < 0, i + size, i)`` that JAX puts before a lookup."""
     if op.name != "select_n" or program.types[op.outputs[0]].dtype.kind != "i":
         return False

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlejax.errors import InputError
 from mlejax.trace.capture import Capture
-from mlejax.trace.channels import with_earliest_links
+from mlejax.trace.channels import with_earliest_inputs
 from mlejax.trace.indices import strict, with_own_row_lookups
 from mlejax.trace.program import CUSTOM_RULES, Program, calls_user_code
 from mlejax.trace.rows import NoProof, RowForm, prove_rows
@@ -97,7 +97,7 @@ def analyse(captured: Capture) -> Likelihood:
 
 def _with_rows(terms: Terms, arrays: tuple[Any, ...], labels: tuple[str, ...]) -> Likelihood:
     try:
-        return Likelihood(terms, arrays, labels, with_earliest_links(prove_rows(terms)), "")
+        return Likelihood(terms, arrays, labels, with_earliest_inputs(prove_rows(terms)), "")
     except NoProof as obstacle:
         return Likelihood(terms, arrays, labels, None, str(obstacle))
 

@@ -17,6 +17,7 @@ from jax.extend import core
 _INLINED = {"jit": "jaxpr", "pjit": "jaxpr", "closed_call": "call_jaxpr", "core_call": "call_jaxpr"}
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 _HIGHER_ORDER = ("_custom_root ", "_odeint_wrapper ", "_piecewise ")
+_UFUNC_METHODS = "ufunc_api.py"  # the file of `accumulate` and the rest, for `jnp.frompyfunc` too
 LIBRARY_FOLDERS = tuple(
     os.path.dirname(path) + os.sep for path in (jax.__file__, os.path.dirname(__file__))
 )
@@ -243,7 +244,7 @@ def is_library(jaxpr: Any) -> bool:
 def calls_user_code(jaxpr: Any) -> bool:
     """Whether `jaxpr` is a function of the user's, or one of JAX's that was handed such."""
     source = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
-    return not is_library(jaxpr) or source.startswith(_HIGHER_ORDER)
+    return not is_library(jaxpr) or source.startswith(_HIGHER_ORDER) or _UFUNC_METHODS in source
 
 
 def _is_substituted(eqn: Any) -> bool:

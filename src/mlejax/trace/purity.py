@@ -34,6 +34,7 @@ _PURE = frozenset(
 )
 # Instructions that change or fetch something outside the function's own variables.
 _UNSAFE = ("IMPORT_", "STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR", "LOAD_BUILD")
+_READS_FILES = ("load", "fromfile")  # in jax.numpy
 
 
 class _NoProof(Exception):
@@ -96,6 +97,8 @@ def _is_library(value: Any) -> bool:
     home, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
     if not isinstance(home, str) or not home.startswith(("jax.", "mlejax.stats")):
         return False
+    if name in _READS_FILES:
+        return False
     # What JAX or `stats` has wrapped around a user's function is no attribute of theirs.
     module = sys.modules.get(home)
     return getattr(module, str(name), None) is value or any(
@@ -132,7 +135,7 @@ def _reads(code: CodeType) -> tuple[tuple[Any, ...], ...]:
     for instruction in dis.get_instructions(code):
         name, argument = instruction.opname, instruction.argval
         is_attribute = name in ("LOAD_ATTR", "LOAD_METHOD")
-        if name.startswith(_UNSAFE) or (is_attribute and argument.startswith("_")):
+        if name.startswith(_UNSAFE) or (is_attribute and argument.startswith(("_", *_READS_FILES))):
             raise _NoProof
         if name in ("LOAD_GLOBAL", "LOAD_DEREF"):
             reads.append(chain := [name == "LOAD_GLOBAL", argument])

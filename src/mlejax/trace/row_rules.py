@@ -22,7 +22,7 @@ ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
     clamp complex conj convert_element_type copy copy_p cos cosh digamma div eq erf erf_inv erfc exp
     exp2 expm1 floor ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le lgamma log
-    log1p log2 logistic lt max min mul ne neg nextafter not or polygamma pow real
+    log1p log2 logistic lt max min mul ne neg nextafter not or polygamma pow real reduce_precision
     regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta
     acospi asinpi atan2pi atanpi bitcast_convert_type cospi fmuladd le_to lt_to one_minus_square

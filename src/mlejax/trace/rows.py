@@ -26,26 +26,26 @@ class NoProof(Exception):
 
 @dataclass(frozen=True, eq=False)
 class RowForm:
-    """The likelihood as ``sum(row(*links, *one row of data)) + sum(scalars)``."""
+    """The likelihood as ``sum(row(*row_inputs, *one row of data)) + sum(scalars)``."""
 
     count: int
-    prelude: Program  # (x, *arrays without rows) -> (*links, *scalars)
-    row: Program  # (*links, *arrays with rows) -> terms; every row axis has length 1
+    before_rows: Program  # (x, *arrays without rows) -> (*row_inputs, *scalars)
+    row: Program  # (*row_inputs, *arrays with rows) -> terms; every row axis has length 1
     row_axes: Mapping[int, int]  # of the slots in `row`
-    links: int
+    row_inputs: int
     tables: tuple[int, ...]  # positions of the arrays without rows
     columns: tuple[tuple[int, int], ...]  # position and row axis of each array with rows
 
     @property
-    def moving_links(self) -> set[int]:
-        """The slots of the links that depend on the parameters."""
-        moving = self.prelude.downstream(self.prelude.inputs[:1])
-        return moving.intersection(self.row.inputs[: self.links])
+    def moving_inputs(self) -> set[int]:
+        """The slots of the row inputs that depend on the parameters."""
+        moving = self.before_rows.downstream(self.before_rows.inputs[:1])
+        return moving.intersection(self.row.inputs[: self.row_inputs])
 
-    def row_terms(self, links: Sequence[Any], values: Sequence[Any]) -> jax.Array:
+    def row_terms(self, row_inputs: Sequence[Any], values: Sequence[Any]) -> jax.Array:
         """The terms of one row, whose `values` come without their row axis."""
-        shapes = [self.row.types[slot].shape for slot in self.row.inputs[self.links :]]
-        results = self.row(*links, *map(jnp.reshape, values, shapes))
+        shapes = [self.row.types[slot].shape for slot in self.row.inputs[self.row_inputs :]]
+        results = self.row(*row_inputs, *map(jnp.reshape, values, shapes))
         return jnp.concatenate([jnp.ravel(result) for result in results])
 
 
@@ -58,7 +58,7 @@ def prove_rows(terms: Terms) -> RowForm:
             "the samples differ in length" if counts else "the result is not a sum over rows"
         )
     samples, scalars = program.outputs[: terms.samples], program.outputs[terms.samples :]
-    ops, axes, links = _single_row(program, dict.fromkeys(samples, 0), scalars)
+    ops, axes, row_inputs = _single_row(program, dict.fromkeys(samples, 0), scalars)
     x, *arrays = program.inputs
     if x in axes:
         raise NoProof("there is a parameter for each row")
@@ -68,10 +68,10 @@ def prove_rows(terms: Terms) -> RowForm:
     tables = [slot for slot in arrays if slot not in axes]
     return RowForm(
         count=counts.pop(),
-        prelude=program.section([x, *tables], [*links, *scalars]),
-        row=_resized(program, ops, axes, [*links, *columns], samples),
+        before_rows=program.section([x, *tables], [*row_inputs, *scalars]),
+        row=_resized(program, ops, axes, [*row_inputs, *columns], samples),
         row_axes=axes,
-        links=len(links),
+        row_inputs=len(row_inputs),
         tables=tuple(map(arrays.index, tables)),
         columns=tuple((arrays.index(slot), axes[slot]) for slot in columns),
     )
@@ -85,7 +85,7 @@ def _single_row(
 ) -> tuple[list[Op], dict[int, int], list[int]]:
     """The operations on rows, rewritten for one row; the row axes; their other operands."""
     axes, ops = dict(demanded), []
-    links: dict[int, Op] = {}
+    row_inputs: dict[int, Op] = {}
     whole: dict[int, Op | None] = dict.fromkeys(also_needed)
     for op in reversed(program.ops):
         if op.has_effects:
@@ -109,11 +109,11 @@ def _single_row(
         ops.append(new)
         for slot, axis in zip(op.inputs, sources, strict=True):
             if axis is None:
-                whole[slot] = links[slot] = op
+                whole[slot] = row_inputs[slot] = op
             elif axes.setdefault(slot, axis) != axis:
                 raise _obstacle(op, "pairs each row with the others")
     _refuse_shared_use(program, axes, whole)
-    ordered = [slot for slot in reversed(links) if slot not in program.literals]
+    ordered = [slot for slot in reversed(row_inputs) if slot not in program.literals]
     return ops[::-1], axes, ordered
 
 

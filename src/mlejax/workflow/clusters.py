@@ -10,10 +10,10 @@ from mlejax.data.column import Column
 from mlejax.data.gather import Reader
 from mlejax.data.labels import require_numbers
 from mlejax.errors import InputError, row_listing
-from mlejax.infer.meats import crossed, dense_codes, wrong_length
-from mlejax.infer.sandwiches import Cluster, Survey
-from mlejax.workflow.checks import row_count
-from mlejax.workflow.options import Options
+from mlejax.fitting.checks import row_count
+from mlejax.fitting.cov_options import Cluster, Survey
+from mlejax.fitting.options import Options
+from mlejax.infer.score_variance import crossed, dense_codes, wrong_length
 from mlejax.workflow.results import original_rows
 
 _SURVEY_NEEDS_FIT = "`survey` needs one dataset in memory: use `fit` on a table or on arrays."

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlejax.data import Dataset
-from mlejax.declare.layout import Layout
-from mlejax.declare.trees import by_label
-from mlejax.integrate.grouping import lookup
-from mlejax.workflow.marginal import Marginal
-from mlejax.workflow.specification import Specification
+from mlejax.data.grouping import lookup
+from mlejax.latent.marginal import Marginal
+from mlejax.parameters.layout import Layout
+from mlejax.parameters.specification import Specification
+from mlejax.parameters.trees import by_label
 
 _GROUP = "group number"  # no parameter can have this name
 

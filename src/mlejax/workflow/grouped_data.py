@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from mlejax.data import Dataset, Request, Stream, bind, require_finite
+from mlejax.data.grouping import Grouping
 from mlejax.errors import InputError, row_listing
-from mlejax.infer.sandwiches import Cluster
-from mlejax.integrate.grouping import Grouping
-from mlejax.workflow.checks import row_count
+from mlejax.fitting.checks import row_count
+from mlejax.fitting.cov_options import Cluster
+from mlejax.fitting.options import Options, split_keywords
+from mlejax.parameters.specification import Specification
 from mlejax.workflow.clusters import dense_codes
-from mlejax.workflow.options import Options, split_keywords
 from mlejax.workflow.results import original_rows
-from mlejax.workflow.specification import Specification
 
 UNIT = "unit="  # no argument can have this name
 

@@ -10,29 +10,30 @@ import numpy as np
 
 from mlejax.data import Dataset, Datasets, Ragged, Request, Stream, bind_many
 from mlejax.data.column import Column
+from mlejax.data.digest import Sample
 from mlejax.data.many import column_reader
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import Cause, Verdict
 from mlejax.errors import InputError
+from mlejax.fitting import checks
+from mlejax.fitting.batches.buckets import as_index
+from mlejax.fitting.cov_options import Cluster
+from mlejax.fitting.estimates import Brief, Estimates, brief_of
+from mlejax.fitting.options import Options, split_keywords
+from mlejax.fitting.prepare import context_for
 from mlejax.infer.covariance import Rows, covariance
 from mlejax.infer.covariance import described as described_covariance
-from mlejax.infer.estimates import Brief, Estimates, brief_of
-from mlejax.infer.meats import dense_codes
-from mlejax.infer.sample import Sample
-from mlejax.infer.sandwiches import Cluster
+from mlejax.infer.score_variance import dense_codes
 from mlejax.infer.source import Given, Source, Sources, watch
+from mlejax.parameters.specification import Specification
 from mlejax.report.fits import Fits
 from mlejax.report.results import Path
 from mlejax.solve.problem import take
-from mlejax.workflow import checks, scoring
-from mlejax.workflow.buckets import as_index
+from mlejax.workflow import scoring
 from mlejax.workflow.clusters import coded, coded_for_many
-from mlejax.workflow.options import Options, split_keywords
 from mlejax.workflow.penalties import penalty_values, unpenalised
-from mlejax.workflow.prepare import context_for
 from mlejax.workflow.results import described, observed_sample, original_rows
 from mlejax.workflow.single import fit_dataset
-from mlejax.workflow.specification import Specification
 from mlejax.workflow.together import Solved, lane_objective, solve_together
 
 

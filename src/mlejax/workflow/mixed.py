@@ -12,17 +12,27 @@ from typing import Any, NoReturn
 import numpy as np
 
 from mlejax.data import Dataset, Request
+from mlejax.data.digest import Sample
+from mlejax.data.grouping import Grouping
 from mlejax.errors import InputError
-from mlejax.infer.sample import Sample
-from mlejax.infer.sandwiches import Cluster
+from mlejax.fitting import checks
+from mlejax.fitting.cov_options import Cluster
+from mlejax.fitting.options import Options
+from mlejax.fitting.points import check_points, computed, fit_with_enough_points
+from mlejax.fitting.prepare import Resumed, call_on_data, declared_start
 from mlejax.infer.source import Given, Source, usable, watch
-from mlejax.integrate.grouping import Grouping
+from mlejax.latent.conditional import Tracer, rows_of, units_of
+from mlejax.latent.marginal import Factor, Marginal, factors_of
+from mlejax.latent.reml import (
+    design_of,
+    integrated_positions,
+)
+from mlejax.parameters.specification import Specification
 from mlejax.report.fit import Fit
 from mlejax.report.mixed import MixedFit, RandomEffect, with_conditional_errors
 from mlejax.report.results import Path
-from mlejax.workflow import checks, single
+from mlejax.workflow import single
 from mlejax.workflow.clusters import coded
-from mlejax.workflow.conditional import Tracer, rows_of, units_of
 from mlejax.workflow.derived import Derived, group_dataset
 from mlejax.workflow.grouped_data import (
     UNIT,
@@ -32,16 +42,7 @@ from mlejax.workflow.grouped_data import (
     clusters_by_group,
     split_weights,
 )
-from mlejax.workflow.marginal import Factor, Marginal, factors_of
-from mlejax.workflow.options import Options
-from mlejax.workflow.points import check_points, computed, fit_with_enough_points
-from mlejax.workflow.prepare import Resumed, call_on_data, declared_start
-from mlejax.workflow.reml import (
-    design_of,
-    integrated_positions,
-)
 from mlejax.workflow.results import counted_rows, observed_sample
-from mlejax.workflow.specification import Specification
 
 _OPTIONS = ("unit", "quadrature", "reml")
 

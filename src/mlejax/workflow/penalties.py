@@ -7,13 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.declare.layout import Layout
-from mlejax.evaluate.jeffreys import JeffreysForm
-from mlejax.evaluate.lanes import LaneForm
+from mlejax.fitting.options import Options
 from mlejax.infer.quantities import by_name, quantity
+from mlejax.objective.jeffreys import JeffreysForm
+from mlejax.objective.lanes import LaneForm
+from mlejax.parameters.layout import Layout
+from mlejax.parameters.specification import chosen_arguments
 from mlejax.trace.likelihood import Likelihood
-from mlejax.workflow.options import Options
-from mlejax.workflow.specification import chosen_arguments
 
 
 def penalised(function: Callable[..., Any], layout: Layout, options: Options) -> Callable[..., Any]:

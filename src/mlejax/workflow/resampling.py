@@ -10,21 +10,21 @@ import numpy as np
 
 from mlejax.data import Dataset, Datasets
 from mlejax.errors import InputError, listing
-from mlejax.evaluate.devices import default_devices
-from mlejax.evaluate.lanes import Lanes
-from mlejax.evaluate.shared_rows import SharedRowsForm
-from mlejax.evaluate.threads import serial_blas
-from mlejax.infer.resampling import Draws, Weights, generator
-from mlejax.solve.batch import LaneObjective, filled
+from mlejax.fitting import checks
+from mlejax.fitting.batches.compiled import LaneObjective, filled
+from mlejax.fitting.batches.solving import compiled_rules, solve_datasets
+from mlejax.fitting.batches.tally import Tally
+from mlejax.fitting.log import Progress
+from mlejax.fitting.options import Options
+from mlejax.fitting.prepare import Resumed, context_for, read_only, traced
+from mlejax.infer.bootstrap import Draws, Weights, generator
+from mlejax.objective.devices import default_devices
+from mlejax.objective.lanes import Lanes
+from mlejax.objective.shared_rows import SharedRowsForm
+from mlejax.objective.threads import serial_blas
+from mlejax.parameters.specification import Specification, chosen_arguments
 from mlejax.trace.likelihood import Likelihood
-from mlejax.workflow import checks
-from mlejax.workflow.batches import compiled_rules, solve_datasets
-from mlejax.workflow.log import Progress
-from mlejax.workflow.options import Options
 from mlejax.workflow.penalties import lane_form, unpenalised
-from mlejax.workflow.prepare import Resumed, context_for, read_only, traced
-from mlejax.workflow.specification import Specification, chosen_arguments
-from mlejax.workflow.tally import Tally
 from mlejax.workflow.together import solve_together
 
 _SIMULATED_VALUES = 2**24  # that are held at once

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 
 from mlejax.data import Dataset
-from mlejax.declare.layout import Layout
+from mlejax.data.digest import Sample
 from mlejax.diagnose.messages import Problem, multimodal, perfectly_predicted, problems_of
 from mlejax.diagnose.search import Rival
 from mlejax.diagnose.verdict import Verdict
-from mlejax.evaluate.objective import Objective, rows_where
-from mlejax.infer.sample import Sample
+from mlejax.objective.interface import Objective, rows_where
+from mlejax.parameters.layout import Layout
 from mlejax.solve.problem import take
 
 Locate = Callable[[np.ndarray], np.ndarray]  # from positions among the terms to rows of the data

@@ -9,19 +9,19 @@ import numpy as np
 from mlejax.data import Dataset, StreamedData
 from mlejax.data.column import Column
 from mlejax.errors import InputError
-from mlejax.evaluate.objective import Objective
-from mlejax.evaluate.scores import Scores, score_blocks, unpacked
-from mlejax.infer.meats import Passes, Pieces, crossed, crossings, dense_codes, with_codes
-from mlejax.infer.sandwiches import Cluster
-from mlejax.solve.problem import Problems
+from mlejax.fitting.cov_options import Cluster
+from mlejax.infer.score_variance import Passes, Pieces, crossed, crossings, dense_codes, with_codes
+from mlejax.objective.interface import Objective
+from mlejax.objective.scores import Scores, unpacked
+from mlejax.solve.problem import Batch
 from mlejax.workflow.clusters import require_present
 
 _LANE_VALUES = 2**22  # in the scores of the datasets that are evaluated at once
 
 
-def in_memory(problems: Problems, x: np.ndarray, cluster: Cluster | None) -> Iterator[Passes]:
+def in_memory(problems: Batch, x: np.ndarray, cluster: Cluster | None) -> Iterator[Passes]:
     codes = crossed(cluster.groups) if cluster else []
-    yield lambda: with_codes(score_blocks(problems.objective, x[0]), codes)
+    yield lambda: with_codes(next(problems.objective.scores(x, problems.datasets))(), codes)
 
 
 def across_processes(*_: Any) -> Iterator[Passes]:
@@ -34,7 +34,7 @@ def across_processes(*_: Any) -> Iterator[Passes]:
 def on_stream(
     stream: StreamedData,
     objective_of: Callable[[Dataset], Objective],
-    problems: Problems,
+    problems: Batch,
     x: np.ndarray,
     cluster: Cluster | None,
 ) -> Iterator[Passes]:
@@ -45,7 +45,7 @@ def on_stream(
     def pieces() -> Pieces:
         for chunk, columns in stream.chunks_with(names):
             codes = _numbered(columns, known)
-            yield from with_codes(score_blocks(objective_of(chunk), x[0]), codes)
+            yield from with_codes(next(objective_of(chunk).scores(x, problems.datasets))(), codes)
 
     yield pieces
 
@@ -70,7 +70,7 @@ def _labels(column: Column, rows: np.ndarray) -> list[Any]:
 
 
 def in_lanes(
-    lengths: np.ndarray | None, problems: Problems, x: np.ndarray, cluster: Cluster | None
+    lengths: np.ndarray | None, problems: Batch, x: np.ndarray, cluster: Cluster | None
 ) -> Iterator[Passes]:
     """`lengths` has the datasets' numbers of rows, if they differ."""
     objective, size = problems.objective, x.shape[1]
@@ -78,7 +78,7 @@ def in_lanes(
     for first in range(0, len(x), step):
         part = slice(first, first + step)
         datasets = problems.datasets[part]
-        found = objective.sums("scores", x[part], datasets, None, objective.needs_cure)
+        found = objective.sums("scores", x[part], datasets, None, objective.absorbs_zeros)
         for i, packed in zip(datasets, found, strict=True):
             codes = crossed([dense_codes(g[i]) for g in cluster.groups]) if cluster else []
             rows = slice(None if lengths is None else lengths[i])

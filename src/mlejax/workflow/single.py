@@ -8,29 +8,15 @@ from typing import Any
 import numpy as np
 
 from mlejax.data import Dataset, Request, Stream, StreamedData, bind, bind_stream, require_finite
+from mlejax.data.digest import Digest, Sample
 from mlejax.diagnose.verdict import Context
 from mlejax.errors import InputError
-from mlejax.evaluate.devices import default_devices
-from mlejax.evaluate.jeffreys import JeffreysObjective
-from mlejax.evaluate.objective import Objective
-from mlejax.infer.covariance import Rows, Scoring, covariance
-from mlejax.infer.estimates import Estimates, brief_of
-from mlejax.infer.sample import Digest, Sample
-from mlejax.infer.source import Given, Source, watch
-from mlejax.report.fit import Fit
-from mlejax.report.results import Path
-from mlejax.solve.problem import Problems
-from mlejax.trace.likelihood import Likelihood
-from mlejax.trace.rows import NoProof
-from mlejax.workflow import checks, resampling, scoring
-from mlejax.workflow.buckets import with_mask
-from mlejax.workflow.clusters import coded, resolved
-from mlejax.workflow.log import Log, Progress
-from mlejax.workflow.maximise import maximise
-from mlejax.workflow.options import Options, split_keywords
-from mlejax.workflow.paths import choose_path, refuse_stray_indices, spans_processes
-from mlejax.workflow.penalties import free_coordinates, penalty_values, unpenalised
-from mlejax.workflow.prepare import (
+from mlejax.fitting import checks
+from mlejax.fitting.batches.buckets import with_mask
+from mlejax.fitting.estimates import Estimates, brief_of
+from mlejax.fitting.log import Log, Progress
+from mlejax.fitting.options import Options, split_keywords
+from mlejax.fitting.prepare import (
     Resumed,
     call_on_data,
     context_for,
@@ -38,9 +24,24 @@ from mlejax.workflow.prepare import (
     supplies_mask,
     traced,
 )
-from mlejax.workflow.processes import agreed_start, failing_together, over_processes
+from mlejax.fitting.processes import agreed_start, failing_together, over_processes
+from mlejax.fitting.single import maximise
+from mlejax.infer.covariance import Rows, Scoring, covariance
+from mlejax.infer.source import Given, Source, watch
+from mlejax.objective.choose import choose_path, refuse_stray_indices, spans_processes
+from mlejax.objective.devices import default_devices
+from mlejax.objective.interface import Objective
+from mlejax.objective.jeffreys import JeffreysObjective
+from mlejax.parameters.specification import Specification
+from mlejax.report.fit import Fit
+from mlejax.report.results import Path
+from mlejax.solve.problem import Batch
+from mlejax.trace.likelihood import Likelihood
+from mlejax.trace.rows import NoProof
+from mlejax.workflow import resampling, scoring
+from mlejax.workflow.clusters import coded, resolved
+from mlejax.workflow.penalties import free_coordinates, penalty_values, unpenalised
 from mlejax.workflow.results import counted_rows, described, observed_sample, original_rows
-from mlejax.workflow.specification import Specification
 from mlejax.workflow.streams import stream_path, stream_rows
 
 _ALWAYS_DENSE = 200  # with no more parameters, even cov=None is checked with the Hessian
@@ -160,7 +161,7 @@ def _solved(task: _Task) -> Fit:
     options, (layout, start) = task.options, task.resumed
     objective, path, nobs, sample = _evaluation(task)
     dataset = replace(task.dataset, weights=None, kept=None) if task.stream else task.dataset
-    problems = plain = Problems.within(layout.box, objective, start.held, np.zeros(1, int))
+    problems = plain = Batch.within(layout.box, objective, start.held, np.zeros(1, int))
     if is_jeffreys := options.penalty == "jeffreys":
         device = (options.devices or default_devices(task.likelihood.arrays))[0]
         objective = JeffreysObjective(
@@ -197,9 +198,7 @@ def _solved(task: _Task) -> Fit:
     return Fit(task.spec.title, path, cov_type, estimates, sample, notes, tuple(log.steps), source)
 
 
-def _jeffreys_start(
-    task: _Task, plain: Problems, penalised: Problems
-) -> tuple[np.ndarray, Options]:
+def _jeffreys_start(task: _Task, plain: Batch, penalised: Batch) -> tuple[np.ndarray, Options]:
     """The start and options for the Jeffreys penalty, whose derivatives are costly.
 
     It moves a regular maximum only a little, so that is found, and searched for, without it.
@@ -215,13 +214,13 @@ def _jeffreys_start(
     return start.x if penalised.at(start.x).value[0] > -np.inf else verdict.point.x, options
 
 
-def _penalty(task: _Task, plain: Problems, x: np.ndarray, value: np.ndarray) -> np.ndarray | None:
+def _penalty(task: _Task, plain: Batch, x: np.ndarray, value: np.ndarray) -> np.ndarray | None:
     if (penalty := task.options.penalty) == "jeffreys":
         return value - plain.values(x)
     return None if penalty is None else penalty_values(penalty, task.resumed.layout, x)
 
 
-def _source(task: _Task, problems: Problems, context: Context, nobs: float) -> Source:
+def _source(task: _Task, problems: Batch, context: Context, nobs: float) -> Source:
     spec, dataset, options, likelihood = task.spec, task.dataset, task.options, task.likelihood
 
     def refit(**changes: Any) -> Fit:

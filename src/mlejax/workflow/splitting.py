@@ -3,17 +3,19 @@
 from collections.abc import Callable, Collection
 
 from mlejax.data import Dataset
+from mlejax.fitting import checks
 from mlejax.trace.capture import data_leaves
 from mlejax.trace.likelihood import Likelihood
-from mlejax.workflow import checks
 
 
 def read_whole(likelihood: Likelihood) -> set[int]:
     """The positions of the arrays that a row form reads other than a row at a time."""
     form = likelihood.rows
     assert form is not None
-    read = form.prelude.upstream(form.prelude.outputs)
-    return {i for i, slot in zip(form.tables, form.prelude.inputs[1:], strict=True) if slot in read}
+    read = form.before_rows.upstream(form.before_rows.outputs)
+    return {
+        i for i, slot in zip(form.tables, form.before_rows.inputs[1:], strict=True) if slot in read
+    }
 
 
 def split_obstacle(likelihood: Likelihood, split: Collection[int]) -> str:

@@ -10,29 +10,29 @@ import jax
 import numpy as np
 
 from mlejax.data import Dataset, StreamedData
+from mlejax.data.chunks import chunk_rows, recut
+from mlejax.data.digest import Digest, digest_of_parts
 from mlejax.errors import InputError
-from mlejax.evaluate.devices import default_devices
-from mlejax.evaluate.feeds import Feed
-from mlejax.evaluate.objective import Objective
-from mlejax.evaluate.spread import Chunk, ChunkedObjective, ProcessFeed, StreamFeed
-from mlejax.evaluate.whole import WholeObjective
-from mlejax.infer.sample import Digest, digest_of_parts
-from mlejax.report.results import Path
-from mlejax.trace.capture import data_leaves
-from mlejax.trace.likelihood import Likelihood
-from mlejax.workflow import checks
-from mlejax.workflow.buckets import with_mask
-from mlejax.workflow.chunks import chunk_rows, recut
-from mlejax.workflow.options import Options
-from mlejax.workflow.paths import (
+from mlejax.fitting import checks
+from mlejax.fitting.batches.buckets import with_mask
+from mlejax.fitting.options import Options
+from mlejax.objective.choose import (
     local_feed,
     refuse_stray_indices,
     row_columns,
     row_objective,
     spans_processes,
 )
+from mlejax.objective.devices import default_devices
+from mlejax.objective.feeds import Feed
+from mlejax.objective.interface import Objective
+from mlejax.objective.streams import Chunk, ChunkedObjective, ProcessFeed, StreamFeed
+from mlejax.objective.whole import WholeObjective
+from mlejax.parameters.specification import MASK
+from mlejax.report.results import Path
+from mlejax.trace.capture import data_leaves
+from mlejax.trace.likelihood import Likelihood
 from mlejax.workflow.results import counted_rows, observed_sample, original_rows
-from mlejax.workflow.specification import MASK
 from mlejax.workflow.splitting import why_not_in_pieces
 
 _PROBE_ROWS = 512  # on which the function is examined

@@ -9,21 +9,15 @@ import jax
 import numpy as np
 
 from mlejax.data import Dataset, Datasets, Ragged, unusable, why_bad
-from mlejax.declare.declarations import Declaration
 from mlejax.errors import InputError
-from mlejax.evaluate.devices import default_devices
-from mlejax.evaluate.lanes import LaneForm
-from mlejax.evaluate.threads import in_parallel, serial_blas
-from mlejax.solve.batch import LaneObjective
-from mlejax.solve.lockstep import Rules
-from mlejax.solve.problem import Problems
-from mlejax.workflow import checks
-from mlejax.workflow.batches import compiled_rules, solve_datasets
-from mlejax.workflow.buckets import Bucket, sort_into_buckets, template
-from mlejax.workflow.log import Progress
-from mlejax.workflow.options import Options
-from mlejax.workflow.penalties import lane_form, unpenalised
-from mlejax.workflow.prepare import (
+from mlejax.fitting import checks
+from mlejax.fitting.batches.buckets import Bucket, sort_into_buckets, template
+from mlejax.fitting.batches.compiled import LaneObjective
+from mlejax.fitting.batches.solving import compiled_rules, solve_datasets
+from mlejax.fitting.batches.tally import Tally
+from mlejax.fitting.log import Progress
+from mlejax.fitting.options import Options
+from mlejax.fitting.prepare import (
     Resumed,
     call_on_data,
     context_for,
@@ -31,8 +25,14 @@ from mlejax.workflow.prepare import (
     supplies_mask,
     traced,
 )
-from mlejax.workflow.specification import MASK, Specification
-from mlejax.workflow.tally import Tally
+from mlejax.objective.devices import default_devices
+from mlejax.objective.lanes import LaneForm
+from mlejax.objective.threads import in_parallel, serial_blas
+from mlejax.parameters.declarations import Declaration
+from mlejax.parameters.specification import MASK, Specification
+from mlejax.solve.lockstep import Rules
+from mlejax.solve.problem import Batch
+from mlejax.workflow.penalties import lane_form, unpenalised
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,12 +40,12 @@ class Solved:
     resumed: Resumed
     tally: Tally
     buckets: list[Bucket]
-    parts: tuple[Problems, ...]  # one for each bucket
+    parts: tuple[Batch, ...]  # one for each bucket
     why_rejected: Callable[[int], str]
     require_same_function: Callable[[], None]
 
     @cached_property
-    def homes(self) -> np.ndarray:
+    def value_of_coordinate(self) -> np.ndarray:
         """Each dataset's bucket."""
         homes = np.zeros(len(self.tally.value), np.int32)
         for number, bucket in enumerate(self.buckets):
@@ -73,7 +73,7 @@ def solve_together(spec: Specification, datasets: Datasets, options: Options) ->
     rules = compiled_rules(layout, start.held, options)
     objectives = [lane_objective(bucket, options, start.held, rules) for bucket in buckets]
     parts = tuple(
-        Problems.within(layout.box, objective, start.held, bucket.datasets)
+        Batch.within(layout.box, objective, start.held, bucket.datasets)
         for objective, bucket in zip(objectives, buckets, strict=True)
     )
     wanted = options.progress or options.verbose or options.progress

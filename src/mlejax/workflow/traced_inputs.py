@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlejax.data import Dataset, Request, Shared, Stream, bind, require_finite
-from mlejax.declare.layout import Layout
-from mlejax.declare.starts import settings
-from mlejax.declare.transforms import Interval
 from mlejax.errors import InputError
+from mlejax.fitting.options import Options
+from mlejax.fitting.prepare import declared_start
+from mlejax.parameters.layout import Layout
+from mlejax.parameters.specification import Specification, chosen_arguments
+from mlejax.parameters.starts import settings
+from mlejax.parameters.transforms import Interval
 from mlejax.report.results import Results
-from mlejax.workflow.options import Options
-from mlejax.workflow.prepare import declared_start
-from mlejax.workflow.specification import Specification, chosen_arguments
 
 
 def is_traced(tree: Any) -> bool:

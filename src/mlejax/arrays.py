@@ -1,0 +1,21 @@
+"""The names of the kinds of value that every layer passes around."""
+
+import math
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from numpy.typing import DTypeLike
+
+Array: TypeAlias = np.ndarray | jax.Array  # on the host, on a device, or being traced
+Shape: TypeAlias = tuple[int, ...]
+PyTree: TypeAlias = Any  # the user's own nesting of parameters or data, which may be any type
+
+BOUNDARY = 64  # bytes; JAX copies an array that starts anywhere else
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + BOUNDARY, np.uint8)
+    skip = -memory.ctypes.data % BOUNDARY
+    return memory[skip : skip + size].view(dtype).reshape(shape)

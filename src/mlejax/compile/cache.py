@@ -1,0 +1,114 @@
+"""Compiled code, kept across fits under keys that describe the whole computation."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from mlejax.compile.rewrites import with_absorbing_zeros, with_fast_functions
+from mlejax.trace.program import Program, flatten
+
+T = TypeVar("T")
+_CAPACITY = 256
+_cache: OrderedDict[Hashable, Any] = OrderedDict()
+_lock = threading.RLock()
+
+
+class Style(NamedTuple):
+    """The edits that a kernel gets after it has been differentiated, and how it is compiled."""
+
+    absorb_zeros: bool = False
+    fast_on: str | None = None  # a platform, if the work repays compiling all the faster functions
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+def compiler_options(platform: str, is_serial: bool) -> tuple[tuple[str, Any], ...]:
+    """A kernel `is_serial` if it is brief, or if we keep the cores busy ourselves."""
+    options = (
+        ("xla_cpu_prefer_vector_width", 512),  # else it uses half of a 512-bit register
+        ("xla_backend_optimization_level", 1),  # compiles in half the time, and is no slower
+        *[("xla_disable_hlo_passes", "cpu-parallel-task-assigner")] * is_serial,
+    )
+    return options if platform == "cpu" else ()
+
+
+def remembered(key: Hashable, make: Callable[[], T]) -> T:
+    """``make()``, computed once for each of the most recently used keys."""
+    with _lock:
+        value = _cache.pop(key) if key in _cache else make()
+        _cache[key] = value
+        while len(_cache) > _CAPACITY:
+            _cache.popitem(last=False)
+        return value
+
+
+def signature(arguments: Any) -> Hashable:
+    leaves, structure = jax.tree.flatten(arguments)
+    return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
+
+
+def restyled(program: Program, style: Style) -> Program:
+    if style.absorb_zeros:
+        program = with_absorbing_zeros(program)
+    return with_fast_functions(program, style.fast_on) if style.fast_on else program
+
+
+def _jitted(function: Callable[..., Any], options: tuple[tuple[str, Any], ...]) -> Any:
+    """XLA's options come and go, so a kernel does without them if it is refused one."""
+    choices = [jax.jit(function, compiler_options=dict(options)), jax.jit(function)]
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return choices[0](*arguments)
+        except jax.errors.JaxRuntimeError as error:
+            if not any(name in str(error) for name, _ in options):
+                raise
+        choices[0] = choices[1]
+        return choices[0](*arguments)
+
+    return call
+
+
+def kernel(
+    key: Hashable | None,
+    trace: Callable[[], Any],
+    style: Style,
+    combine: Callable[[Sequence[Any]], Any] = tuple,
+) -> Callable[..., Any]:
+    """The compiled form of the jaxpr that `trace` makes, with its results put through `combine`.
+
+    A `key` must describe that jaxpr completely. Where a user's derivative rule may have
+    changed unseen there is none, and the derivatives are traced again to describe themselves.
+    """
+
+    def compiled(program: Program, *constants: Any) -> Callable[..., Any]:
+        program = restyled(program, style)
+        shapes = [program.types[slot].shape for slot in program.inputs]
+
+        def run(*given: Any) -> Any:
+            arrays = [*jax.tree.leaves(given), *constants]
+            assert list(map(jnp.shape, arrays)) == shapes, "a kernel is right at one shape only"
+            return combine(program(*arrays))
+
+        return _jitted(run, style.options)
+
+    def build() -> Callable[..., Any]:
+        program, captured = flatten(trace(), keep_rules=False)
+        if key:
+            return compiled(program, *captured)
+        function = remembered((program.key, style, combine), lambda: compiled(program))
+        return lambda *given: function(*given, *captured)
+
+    return remembered((key, style, combine), build) if key else build()
+
+
+def packed(results: Sequence[Any]) -> jax.Array:
+    """All results in one vector, which comes back from the device in one transfer."""
+    return jnp.concatenate([jnp.ravel(result) for result in results])
+
+
+def packed_lanes(results: Sequence[Any]) -> jax.Array:
+    return jax.vmap(packed)(results)

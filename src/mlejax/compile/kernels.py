@@ -1,0 +1,91 @@
+"""A summand's compiled derivatives, and the measures of work that shape them."""
+
+import math
+from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlejax.compile.cache import (
+    Style,
+    compiler_options,
+    kernel,
+    packed,
+    packed_lanes,
+    signature,
+)
+from mlejax.compile.derivatives import Summand, traced_derivatives
+from mlejax.data import widened
+from mlejax.trace.program import Program, bodies, flatten
+
+HEAVY = 2e7  # above this cost, more compilation pays for itself
+_ASSUMED_LOOP_LENGTH = 30
+
+
+@lru_cache(64)
+def operations(program: Program) -> float:
+    """A rough count of the arithmetic in one run of `program`."""
+    total = 0.0
+    for op in program.ops:
+        inner = [op.params["body"]] if "body" in op.params else [flatten(b)[0] for b in bodies(op)]
+        repeats = op.params.get("length", _ASSUMED_LOOP_LENGTH if op.name == "while" else 1)
+        sizes = (math.prod(program.types[slot].shape) for slot in op.outputs)
+        total += max(sizes, default=1) + repeats * sum(map(operations, inner))
+    return total
+
+
+def widest(program: Program) -> int:
+    """The size of the largest array that `program` computes."""
+    slots = (slot for op in program.ops for slot in op.outputs)
+    return max((math.prod(program.types[slot].shape) for slot in slots), default=1)
+
+
+class Kernels:
+    """Compiles each kind of derivative when it is first called for."""
+
+    def __init__(
+        self,
+        summand: Summand,
+        key: Hashable | None,
+        width: int,
+        cost: float,
+        platform: str,
+        lanes: Any = None,
+    ) -> None:
+        self.summand, self.key, self.width, self.cost = summand, key, width, cost
+        self.fast_on = platform if cost > HEAVY else "any"
+        self.options = compiler_options(platform, is_serial=cost <= HEAVY)
+        self._made: dict[Hashable, Callable[..., Any]] = {}
+        self.lanes, self._has_hessian = lanes, False
+
+    def __call__(
+        self, kind: str, absorb_zeros: bool, x: np.ndarray, basis: np.ndarray | None, *arrays: Any
+    ) -> jax.Array:
+        """The packed results of `kind`. More may follow them."""
+        kind = "gradient" if kind == "slope" else kind
+        if kind == "gradient" and self._has_hessian and self.cost <= HEAVY:
+            kind = "hessian"  # cheaper than compiling again
+        if basis is None:
+            basis = np.eye(x.shape[-1] if kind == "hessian" else 0)
+            basis = np.broadcast_to(basis, (*x.shape[:-1], *basis.shape))
+        name = (kind, absorb_zeros, signature((x, basis, arrays)))
+        if name not in self._made:
+            arguments = (x, basis, *arrays)
+            trace = partial(
+                traced_derivatives, self.summand, kind, self.width, arguments, self.lanes
+            )
+            key = self.key and (self.key, name)
+            self._made[name] = kernel(
+                key,
+                trace,
+                Style(absorb_zeros, self.fast_on, self.options),
+                packed_lanes if self.lanes else packed,
+            )
+            self._has_hessian |= kind == "hessian"
+        return self._made[name](x, basis, *arrays)
+
+
+def widen(array: Any) -> Any:
+    return array.astype(widened(array.dtype))

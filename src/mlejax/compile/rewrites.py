@@ -1,0 +1,82 @@
+"""Edits to a program that has already been differentiated."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.compile.special import replacements
+from mlejax.trace.program import Op, Program, edit_everywhere
+
+
+def with_absorbing_zeros(program: Program) -> Program:
+    """Make zero times anything zero in the derivatives, leaving the value (output 0) alone.
+
+    The chain rule multiplies the zero of a `where` branch that was not taken by that
+    branch's slope, and gets NaN if the slope is not finite.
+    """
+    plain = program.upstream(program.outputs[:1])
+
+    def edit(inner: Program) -> Program:
+        def absorbing(op: Op) -> Op:
+            is_plain = inner.types is program.types and op.outputs[0] in plain
+            if is_plain or inner.types[op.outputs[0]].dtype != np.float64:
+                return op
+            return op._replace(apply=partial(_ABSORBING[op.name], op.apply))
+
+        ops = [absorbing(op) if op.name in _ABSORBING else op for op in inner.ops]
+        return replace(inner, ops=tuple(ops))
+
+    return edit_everywhere(program, edit)
+
+
+def _times(plain: Any, a: Any, b: Any, **params: Any) -> jax.Array:
+    return jnp.where((a == 0) | (b == 0), 0.0, plain(a, b, **params))
+
+
+def _over(plain: Any, a: Any, b: Any, **params: Any) -> jax.Array:
+    return jnp.where(a == 0, 0.0, plain(a, b, **params))
+
+
+def _product(plain: Any, a: Any, b: Any, **params: Any) -> jax.Array:
+    def dot(left: Any, right: Any) -> jax.Array:
+        return plain(jnp.asarray(left, float), jnp.asarray(right, float), **params)
+
+    good_a, good_b = jnp.isfinite(a), jnp.isfinite(b)
+    meets_nonzero = dot(~good_a, b != 0) + dot(a != 0, ~good_b) > 0
+    return jnp.where(meets_nonzero, jnp.nan, dot(jnp.where(good_a, a, 0), jnp.where(good_b, b, 0)))
+
+
+_ABSORBING = {"mul": _times, "div": _over, "dot_general": _product}
+
+
+def with_fast_functions(program: Program, platform: str) -> Program:
+    """Swap special functions for forms of equal accuracy that the compiler can vectorise."""
+    table = replacements(platform)
+
+    def edit(inner: Program) -> Program:
+        def swapped(op: Op) -> Op:
+            if not op.outputs or inner.types[op.outputs[0]].dtype != np.float64:
+                return op
+            source = inner.producers.get(op.inputs[0]) if op.inputs else None
+            if op.name == "log" and source is not None and source.name == "exp":
+                return op._replace(name="copy", apply=jnp.asarray, params={}, inputs=source.inputs)
+            name, inputs = op.name, op.inputs
+            if name == "polygamma" and _constant(inner, inputs[0]) == 1:
+                name, inputs = "trigamma", inputs[1:]
+            if name not in table or (name == "pow" and inputs[1] in inner.literals):
+                return op
+            return op._replace(apply=table[name], params={}, inputs=inputs)
+
+        return replace(inner, ops=tuple(map(swapped, inner.ops)))
+
+    return edit_everywhere(program, edit)
+
+
+def _constant(program: Program, slot: int) -> Any:
+    while (op := program.producers.get(slot)) and op.name == "broadcast_in_dim":
+        slot = op.inputs[0]
+    return program.literals.get(slot)

@@ -1,0 +1,119 @@
+"""One row's value, gradient and Hessian in a few numbers, as an unrolled program."""
+
+import math
+from collections.abc import Callable, Collection, Container, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.compile.derivatives import Parts, traced_derivatives
+from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge, unrolled
+from mlejax.trace.program import Op, Program, flatten
+
+MOST_SCALARS = 12
+_MOST_OPERATIONS = 2500
+
+
+def pairs(size: int) -> list[tuple[int, int]]:
+    """The order in which the entries of a symmetric matrix are listed."""
+    return [(i, j) for i in range(size) for j in range(i, size)]
+
+
+def scalar_derivatives(
+    function: Callable[..., jax.Array], size: int, others: Sequence[Any], kind: str
+) -> Program:
+    """``function(vector, *others)``, then its slopes and, for a "hessian", its `pairs`.
+
+    The program's inputs are the elements of the vector and of `others`.
+    """
+
+    def summand(vector: jax.Array, *rest: Any) -> Parts:
+        return Parts(function(vector, *rest), None, jnp.zeros(()))
+
+    eye = np.eye(size)
+    program, captured = flatten(
+        traced_derivatives(summand, kind, 1, (eye[0], eye, *others)), keep_rules=False
+    )
+    if any(np.size(array) > MOST_SCALARS**2 for array in captured):
+        raise TooLarge
+    constants = dict(zip(program.inputs[::-1], map(np.asarray, captured[::-1]), strict=False))
+    program = unrolled(program, {program.inputs[1]: eye, **constants})
+    wanted = list(program.outputs[: 1 + size])
+    if kind == "hessian":
+        wanted += [program.outputs[1 + size + i * size + j] for i, j in pairs(size)]
+    program = program.section(program.inputs, wanted)
+    if len(program.ops) > _MOST_OPERATIONS:
+        raise TooLarge
+    return program
+
+
+def prepared_row(row: Program, moving: Collection[int], by_row: Container[int]) -> Program:
+    """`row` in a form whose unrolled derivatives are cheap."""
+    reached = row.downstream(moving)
+
+    def factors(slot: int) -> tuple[tuple[int, ...], int]:
+        """Split data over or times a parameter, whose logs are needed once and once a step."""
+        op = row.producers.get(slot)
+        if (
+            op
+            and op.name in ("mul", "div")
+            and all((s in reached) != (s in by_row) for s in op.inputs)
+        ):
+            return op.inputs, 1 if op.name == "mul" else -1
+        return (slot,), 0
+
+    def edited(op: Op) -> Op:
+        is_power = (
+            op.name == "pow"
+            and op.inputs[1] in reached
+            and row.types[op.inputs[1]].dtype.kind == "f"
+        )
+        if op.name != "log" and not is_power:
+            return op
+        parts, sign = factors(op.inputs[0])
+        apply = _power if is_power else _log
+        return op._replace(apply=apply, params={"sign": sign}, inputs=(*op.inputs[1:], *parts))
+
+    return with_selects(replace(row, ops=tuple(map(edited, row.ops))), moving)
+
+
+def _log(*factors: Any, sign: int) -> jax.Array:
+    if not sign:
+        return jnp.log(factors[0])
+    (a, b), (log_a, log_b) = factors, (jnp.log(jnp.abs(factor)) for factor in factors)
+    return log_a + sign * log_b + jnp.where(jnp.sign(a) * jnp.sign(b) < 0, jnp.nan, 0.0)
+
+
+def _power(exponent: Any, *factors: Any, sign: int) -> jax.Array:
+    return jnp.exp(exponent * _log(*factors, sign=sign))
+
+
+def with_selects(program: Program, moving: Collection[int]) -> Program:
+    """Look up in small tables of parameters by comparing, so that no derivative scatters."""
+    reached = program.downstream(moving)
+
+    def edited(op: Op) -> Op:
+        if op.name not in ("gather", "own_row_lookup") or op.inputs[0] not in reached:
+            return op
+        if math.prod(program.types[op.inputs[0]].shape) > LARGEST_UNROLLED:
+            return op
+        return op._replace(apply=partial(_selected, op.apply))
+
+    return replace(program, ops=tuple(map(edited, program.ops)))
+
+
+def positions(lookup: Callable[..., Any], shape: tuple[int, ...], index: Any) -> Any:
+    """The flat positions, as floats, that `lookup` reads in a table of this `shape`."""
+    return lookup(np.arange(float(math.prod(shape))).reshape(shape), index)
+
+
+def _selected(lookup: Callable[..., Any], table: jax.Array, index: Any, **params: Any) -> jax.Array:
+    at = positions(partial(lookup, **params), table.shape, index)
+    found = jnp.full(at.shape, np.nan if table.dtype.kind == "f" else 0, table.dtype)
+    for position, entry in enumerate(jnp.unstack(table.ravel())):
+        found = jnp.where(at == position, entry, found)
+    return found

@@ -1,0 +1,80 @@
+"""One row's term, differentiated through its channels."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.compile.row_derivatives import pairs, prepared_row, scalar_derivatives, with_selects
+from mlejax.compile.unrolling import TooLarge, elements
+from mlejax.trace.channels import Channels, find_channels
+from mlejax.trace.program import Program
+from mlejax.trace.rows import RowForm
+
+RowTerm = Callable[[Sequence[Any], Sequence[Any]], jax.Array]  # (row_inputs, one row of data)
+
+
+def channel_derivatives(channels: Channels, order: str) -> Program:
+    count, types = len(channels.sources), channels.row.types
+    row = prepared_row(channels.row, channels.row.inputs[:count], ())
+    shapes = [types[source.slot].shape for source in channels.sources]
+
+    def term(vector: jax.Array, *others: Any) -> jax.Array:
+        parts = jnp.split(vector, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+        results = row(*map(jnp.reshape, parts, shapes), *others)
+        return sum((result.sum() for result in results), jnp.zeros(()))
+
+    if any(types[source.link].dtype != np.float64 for source in channels.sources):
+        raise TooLarge
+    others = [types[slot].abstract() for slot in row.inputs[count:]]
+    return scalar_derivatives(term, channels.count, others, order)
+
+
+def cheapest_row_term(form: RowForm, size: int) -> RowTerm:
+    """The term in a form whose unrolled Hessian in `size` parameters is short.
+
+    In a regression, each entry is then a product of the curvature and two predictors.
+    """
+    channels = find_channels(form)
+    if 0 < channels.count < size and any(s.design is not None for s in channels.sources):
+        with suppress(TooLarge):
+            return partial(_by_channels, form, channels, channel_derivatives(channels, "hessian"))
+    plain = replace(form, row=prepared_row(form.row, form.moving_inputs, form.row_axes))
+    return lambda row_inputs, values: plain.row_terms(row_inputs, values).sum()
+
+
+def _by_channels(
+    form: RowForm,
+    channels: Channels,
+    derivatives: Program,
+    row_inputs: Sequence[Any],
+    values: Sequence[Any],
+) -> jax.Array:
+    """The term's Taylor series in the channels, which has its value and first two derivatives."""
+    row, count = form.row, channels.count
+    shapes = [row.types[slot].shape for slot in row.inputs[form.row_inputs :]]
+    given = [*row_inputs, *map(jnp.reshape, values, shapes)]
+    wanted = row.section(row.inputs, channels.row.inputs)
+    found = with_selects(wanted, form.moving_inputs)(*given)
+    value, *rest = derivatives(*(e for a in found for e in elements(jax.lax.stop_gradient(a), 0)))
+    shifts = [e for a in found[: len(channels.sources)] for e in elements(_shift(a), 0)]
+    for slope, shift in zip(rest, shifts, strict=False):
+        value += slope * shift
+    for (i, j), curvature in zip(pairs(count), rest[count:], strict=True):
+        value += shifts[i] * (curvature / 2 if i == j else curvature) * shifts[j]
+    return value
+
+
+@jax.custom_jvp
+def _shift(x: jax.Array) -> jax.Array:
+    """`x` less its present value: a zero that unrolling folds away, but that moves with `x`."""
+    return jnp.zeros_like(x)
+
+
+_shift.defjvps(lambda tangent, *_: tangent)

@@ -1,0 +1,131 @@
+"""The middles of sandwich covariances that allow for dependence between rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from mlejax.errors import InputError
+from mlejax.objective.scores import Scores
+
+_MOST_TOTALS = 2**23  # values held at once; more clusters than fit take further passes
+
+# One pass over the rows: their scores, and their codes in each of the `crossings`.
+Pieces = Iterator[tuple[Scores, Sequence[np.ndarray]]]
+Passes = Callable[[], Pieces]
+
+
+class Clustered(NamedTuple):
+    """Each field has one entry for each of the `crossings`."""
+
+    products: np.ndarray  # the sum over clusters of the outer product of their total scores
+    counts: np.ndarray  # of the clusters that have any weight
+
+
+def crossings(ways: int) -> list[tuple[int, ...]]:
+    """Each grouping alone, then their intersections, which the covariance subtracts or adds."""
+    return [some for size in range(ways) for some in combinations(range(ways), size + 1)]
+
+
+def dense_codes(labels: np.ndarray) -> np.ndarray:
+    """The rank of each label among the distinct ones."""
+    if labels.dtype.kind in "iu" and int(labels.max()) - int(labels.min()) < 4 * labels.size:
+        shifted = labels.astype(np.int64, copy=False) - int(labels.min())
+        is_used = np.bincount(shifted.ravel()) > 0  # much faster than sorting
+        return shifted if is_used.all() else (np.cumsum(is_used) - 1)[shifted]
+    return np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
+
+
+def crossed(groups: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The rows' codes in each of the `crossings` of `groups`."""
+    found: dict[tuple[int, ...], np.ndarray] = {}
+    for some in crossings(len(groups)):
+        last = groups[some[-1]]
+        found[some] = dense_codes(found[some[:-1]] * (last.max() + 1) + last) if some[1:] else last
+    return list(found.values())
+
+
+def with_codes(blocks: Iterator[Scores], codes: Sequence[np.ndarray]) -> Pieces:
+    """Each of `blocks` with its stretch of `codes`."""
+    first = 0
+    for scores in blocks:
+        rows = slice(first, first := first + len(scores.weights))
+        if all(len(own) >= first for own in codes):
+            yield scores, [own[rows] for own in codes]
+    if faulty := [len(own) for own in codes if len(own) != first]:
+        raise wrong_length(faulty[0], first)
+
+
+def wrong_length(labels: int, rows: int) -> InputError:
+    return InputError(
+        f"There are {labels:,} cluster labels, but the function returns terms for {rows:,} rows. "
+        "Give one label for each term."
+    )
+
+
+def clustered(passes: Passes, ways: int, size: int) -> Clustered:
+    count = len(crossings(ways))
+    found = Clustered(np.zeros((count, size, size)), np.zeros(count, int))
+    step, first, highest = max(1, _MOST_TOTALS // size), 0, 0
+    while first <= highest:
+        totals, weights = [np.zeros((0, size))] * count, [np.zeros(0)] * count
+        for scores, all_codes in passes():
+            for i, codes in enumerate(all_codes):
+                highest = max(highest, top := int(codes.max()))
+                low, high = max(int(codes.min()), first), min(top + 1, first + step)
+                if low < high:
+                    own = codes - low
+                    weight = np.bincount(
+                        own.clip(-1, high - low) + 1, scores.weights, high - low + 1
+                    )
+                    totals[i] = _added(totals[i], low - first, scores.totals(own, high - low))
+                    weights[i] = _added(weights[i], low - first, weight[1 : high - low + 1])
+        found.products[:] += [own.T @ own for own in totals]
+        found.counts[:] += [np.count_nonzero(own) for own in weights]
+        first += step
+    return found
+
+
+def cluster_totals(pieces: Pieces, size: int) -> np.ndarray:
+    """The total score of each cluster of the first grouping."""
+    totals = np.zeros((0, size))
+    for scores, (codes, *_) in pieces:
+        low = int(codes.min())
+        totals = _added(totals, low, scores.totals(codes - low, int(codes.max()) + 1 - low))
+    return totals
+
+
+def stratified(totals: np.ndarray, strata: np.ndarray, population: np.ndarray | None) -> np.ndarray:
+    """The variance of the sum of the units' `totals`, from their spread within each stratum."""
+    sums = np.zeros((strata.max() + 1, totals.shape[1]))
+    np.add.at(sums, strata, totals)
+    sampled = np.bincount(strata)[strata]
+    centred = totals - sums[strata] / sampled[:, None]
+    unsampled = 1.0 if population is None else 1 - sampled / population
+    return centred.T * (unsampled * sampled / np.maximum(sampled - 1, 1)) @ centred
+
+
+def _added(totals: np.ndarray, first: int, more: np.ndarray) -> np.ndarray:
+    """`totals` with `more` added from row `first`, lengthened if need be."""
+    if (lacking := first + len(more) - len(totals)) > 0:
+        totals = np.concatenate([totals, np.zeros((lacking, *more.shape[1:]))])
+    totals[first : first + len(more)] += more
+    return totals
+
+
+def bartlett(pieces: Pieces, lags: int, size: int) -> np.ndarray:
+    """The Newey-West sum, as the outer products of the scores' sums over windows of lags + 1."""
+    total, recent = np.zeros((size, size)), np.zeros((lags + 1, size))
+
+    def add(rows: np.ndarray) -> np.ndarray:
+        joined = np.concatenate([recent, rows])
+        running = np.cumsum(joined, axis=0)
+        windows = running[lags + 1 :] - running[: len(rows)]
+        total[:] += windows.T @ windows
+        return joined[len(rows) :]
+
+    for scores, _ in pieces:
+        recent = add(scores.dense() * scores.weights[:, None])
+    add(np.zeros((lags, size)))
+    return total / (lags + 1)

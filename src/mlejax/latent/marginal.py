@@ -1,0 +1,128 @@
+"""The likelihood that remains when effects and coefficients have been integrated out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.data.grouping import Grouping
+from mlejax.errors import InputError
+from mlejax.latent.conditional import Observations
+from mlejax.latent.crossed import MOST_DENSE, Crossed, Structure, structure
+from mlejax.latent.modes import peak
+from mlejax.latent.quadrature import group_integrals, group_peaks
+from mlejax.latent.restricted import Whole, restricted_loglik, with_coefficients
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """The random effects that share one grouping."""
+
+    grouping: Grouping
+    effects: dict[str, int | None]  # their declared sizes
+
+    @property
+    def size(self) -> int:
+        return sum(size or 1 for size in self.effects.values())
+
+
+def factors_of(groupings: Mapping[str, Grouping], sizes: Mapping[str, int | None]) -> list[Factor]:
+    """The effects by their groupings, with the factor that has most values first."""
+    factors: list[Factor] = []
+    for name, size in sizes.items():
+        own = groupings[name]
+        same = [factor for factor in factors if np.array_equal(factor.grouping.codes, own.codes)]
+        if same:
+            same[0].effects[name] = size
+        else:
+            factors.append(Factor(own, {name: size}))
+    factors.sort(key=lambda factor: -factor.size * factor.grouping.count)
+    if (rest := sum(factor.size * factor.grouping.count for factor in factors[1:])) > MOST_DENSE:
+        raise InputError(
+            f"Apart from {next(iter(factors[0].effects))!r}, which has most, the random effects "
+            f"have {rest:,} values. These are treated as one dense matrix, and the limit is "
+            f"{MOST_DENSE:,}. Merge or drop levels, or leave out a factor."
+        )
+    return factors
+
+
+@dataclass(frozen=True, eq=False)
+class Marginal:
+    observations: Observations
+    factors: list[Factor]  # which group the observations, in the order that they are evaluated
+    coefficients: np.ndarray  # the positions of the natural values that REML integrates out
+    repeats: np.ndarray | None  # how often each observation counts inside the integral
+
+    @property
+    def is_total(self) -> bool:
+        """Whether the likelihood is one number, and not a term for each group."""
+        return len(self.factors) > 1 or len(self.coefficients) > 0
+
+    def loglik(self, theta: jax.Array, points: int) -> tuple[jax.Array, jax.Array]:
+        """The groups' terms and a scalar, at the natural values `theta`."""
+        if self.is_total:
+            return jnp.zeros(0), self._total(theta)
+        terms, scalar = self._parts(theta, self._no_effects())
+        if self.factors:
+            (only,) = self.factors
+            terms = group_integrals(self.conditional, only.grouping, only.size, points, theta)
+        return terms, scalar
+
+    def conditional(self, theta: jax.Array, effects: jax.Array) -> jax.Array:
+        return self._parts(theta, effects)[0]
+
+    def modes(self, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The effects' modes and variances: factor by factor, and in each effect by effect."""
+        if len(self.factors) == 1:
+            top = group_peaks(
+                self.conditional, self.factors[0].grouping, self.factors[0].size, theta
+            )
+        else:
+            layout, none = self._structure(0), self.coefficients[:0]
+            at = partial(self._crossed, layout, none)
+            top = peak(at, theta, jnp.zeros((layout.coordinates, 1)))
+        return top.mode.ravel(), top.factor.variances().ravel()
+
+    def _total(self, theta: jax.Array) -> jax.Array:
+        if not self.factors:
+            return restricted_loglik(self._whole, 0, self.coefficients, theta)
+        layout = self._joint_structure
+        at = partial(self._crossed, layout, self.coefficients)
+        if layout.flat:
+            return restricted_loglik(at, layout.coordinates - layout.flat, self.coefficients, theta)
+        return peak(at, theta, jnp.zeros((layout.coordinates, 1))).laplace()[0]
+
+    def _whole(self, theta: jax.Array) -> Whole:
+        def total(values: jax.Array) -> jax.Array:
+            moved = with_coefficients(theta, self.coefficients, values)
+            terms, scalar = self._parts(moved, self._no_effects())
+            return terms.sum() + scalar
+
+        return Whole(total)
+
+    def _crossed(self, layout: Structure, positions: np.ndarray, theta: jax.Array) -> Crossed:
+        def terms(values: jax.Array, effects: jax.Array) -> jax.Array:
+            terms, scalar = self._parts(with_coefficients(theta, positions, values), effects)
+            return terms + scalar / len(terms)
+
+        return Crossed(layout, terms)
+
+    def _parts(self, theta: jax.Array, effects: jax.Array) -> tuple[jax.Array, jax.Array]:
+        terms, scalar = self.observations.evaluate(theta, effects)
+        if self.repeats is not None:
+            terms = jnp.where(self.repeats != 0, self.repeats * terms, 0.0)
+        return terms, scalar
+
+    def _no_effects(self) -> jax.Array:
+        size = sum(factor.size for factor in self.factors)
+        return jnp.zeros((size, self.observations.count))
+
+    def _structure(self, flat: int) -> Structure:
+        return structure([(factor.grouping, factor.size) for factor in self.factors], flat)
+
+    @cached_property
+    def _joint_structure(self) -> Structure:
+        return self._structure(len(self.coefficients))

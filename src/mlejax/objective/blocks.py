@@ -1,0 +1,125 @@
+"""Independent rows, evaluated a block at a time by differentiating in all the parameters."""
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+from functools import partial
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.compile.derivatives import Parts
+from mlejax.compile.kernels import Kernels, operations, widen, widest
+from mlejax.objective.feeds import Block, Feed, opened
+from mlejax.objective.interface import Objective
+from mlejax.objective.scores import ScorePass, Scores, unpacked
+from mlejax.trace.likelihood import Likelihood
+from mlejax.trace.rows import RowForm
+
+
+def row_parts(
+    form: RowForm, x: jax.Array, tables: Sequence[Any], columns: Sequence[Any], weights: jax.Array
+) -> Parts:
+    results = form.before_rows(x, *map(widen, tables))
+    row_inputs, scalars = results[: form.row_inputs], results[form.row_inputs :]
+    terms = jax.vmap(lambda *values: form.row_terms(row_inputs, values).sum())(*columns)
+    return Parts(terms, weights, sum(scalars, jnp.zeros(())))
+
+
+def _block_parts(
+    form: RowForm,
+    checked: Sequence[bool],
+    size: int,
+    x: jax.Array,
+    tables: Sequence[Any],
+    block: Block,
+    share: Any,
+) -> Parts:
+    columns, weights = opened(block, size)
+    terms, _, scalar = row_parts(form, x, tables, columns, weights)
+    watched = [column for column, check in zip(columns, checked, strict=True) if check]
+    # Every block holds the scalars in proportion to its rows.
+    return Parts(terms, weights, scalar * share * (block.span[2] - block.span[1]) + poison(watched))
+
+
+def nan_flags(array: jax.Array) -> Any:
+    """NaN for each element that is not finite, and zero for the others.
+
+    Added to the value, these check large data without a pass of its own, even where the
+    function would hide a NaN.
+    """
+    return jnp.where(jnp.abs(array) < np.inf, 0.0, jnp.nan) if array.dtype.kind == "f" else 0.0
+
+
+def poison(arrays: Sequence[jax.Array]) -> Any:
+    """The total of all the `nan_flags`."""
+    return sum(jnp.sum(nan_flags(array)) for array in arrays)
+
+
+def row_key(likelihood: Likelihood, *details: Any) -> Any:
+    """A key for code made from the row form. It does not involve the number of rows."""
+    form = likelihood.rows
+    assert form is not None
+    axes = tuple(axis for _, axis in form.columns)
+    return (
+        None if likelihood.has_own_rules else (form.before_rows.key, form.row.key, axes, *details)
+    )
+
+
+class BlockObjective(Objective):
+    def __init__(self, likelihood: Likelihood, feed: Feed, checked: tuple[bool, ...]) -> None:
+        assert likelihood.rows is not None
+        self.likelihood, self.form, self.checked = likelihood, likelihood.rows, checked
+        self.feed, self.all_rows = feed, feed.count
+        self.tables = tuple(likelihood.arrays[i] for i in self.form.tables)
+        size = likelihood.size
+        self._cost_per_row = operations(self.form.row) * (1 + size) + size**2 / 4
+        self.rows, self.cost = feed.count, self._cost_per_row * feed.count
+        self._kernels: dict[int, Kernels] = {}
+
+    def on_block(
+        self, kind: str, absorb_zeros: bool, x: np.ndarray, basis: Any, block: Block
+    ) -> jax.Array:
+        size, form = self.feed.block_rows, self.form
+        if size not in self._kernels:
+            summand = partial(_block_parts, form, self.checked, size)
+            key = row_key(self.likelihood, "blocks", self.checked, size)
+            width = max(widest(form.row) * size, widest(form.before_rows))
+            cost = self._cost_per_row * self.all_rows
+            self._kernels[size] = Kernels(summand, key, width, cost, self.feed.platform)
+        share = np.float64(1 / self.all_rows)
+        return self._kernels[size](kind, absorb_zeros, x, basis, self.tables, block, share)
+
+    def sums(
+        self,
+        kind: str,
+        x: np.ndarray,
+        datasets: np.ndarray,
+        basis: np.ndarray | None,
+        absorb_zeros: bool,
+    ) -> np.ndarray:
+        calls = zip(x, [None] * len(x) if basis is None else basis, strict=True)
+        return np.array(
+            [self.feed.total(partial(self.on_block, kind, absorb_zeros, *call)) for call in calls]
+        )
+
+    def scores(self, x: np.ndarray, datasets: np.ndarray) -> Iterator[ScorePass]:
+        return (partial(self.score_blocks, point) for point in x)
+
+    def score_blocks(self, x: np.ndarray) -> Iterator[Scores]:
+        for block in self.feed.blocks():
+            packed = self.on_block("scores", self.absorbs_zeros, x, None, block)
+            yield unpacked(packed, len(x), slice(block.span[1], block.span[2]))
+
+    def sample(self, count: int, rng: np.random.Generator) -> Self:
+        part = copy(self)
+        part.feed = self.feed.sample(count, rng)
+        part.rows, part.cost = part.feed.count, self.cost * part.feed.count / self.rows
+        return part
+
+    def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
+        for block in self.feed.blocks():
+            yield np.asarray(self.on_block("terms", False, x, None, block))[
+                block.span[1] : block.span[2]
+            ]

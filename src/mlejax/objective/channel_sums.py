@@ -1,0 +1,257 @@
+"""One block's value, gradient and matrix in the channels' coefficients.
+
+The results are the value, the gradient channel by channel, and the matrix's blocks on and
+above the diagonal. There are two routes to them, around the same row derivatives: wholly in
+compiled code, or with the products on the user's own matrices in BLAS, which copies nothing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.compile.designs import (
+    TILE,
+    Design,
+    crossed,
+    host_crossed,
+    lookup_design,
+    projected,
+    summed,
+    total,
+)
+from mlejax.compile.row_derivatives import pairs, positions
+from mlejax.compile.unrolling import elements, on_columns
+from mlejax.objective.blocks import nan_flags
+from mlejax.objective.devices import window_span
+from mlejax.objective.feeds import Block, opened
+from mlejax.trace.channels import Channels
+from mlejax.trace.program import Program
+from mlejax.trace.rows import RowForm
+
+_WIDE, _WIDE_ALONE = 32, 96  # coefficients, for a pass with a matrix and for one without
+_TILE_VALUES = 2**15
+TILED_BLOCK = 8192  # rows. Tiles that hold only padding are skipped, so no block need be shorter.
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """What is to be summed over the blocks."""
+
+    form: RowForm
+    channels: Channels
+    row: Program  # unrolled: channels and data -> the term, its slopes and any curvatures
+    checked: tuple[bool, ...]
+    kind: str
+    size: int  # of a block
+
+    @cached_property
+    def slots(self) -> tuple[int, ...]:
+        """Of the columns, in the row program."""
+        return self.form.row.inputs[self.form.row_inputs :]
+
+    @cached_property
+    def matrices(self) -> list[int | None]:
+        """For each channel, the column that is its design matrix as it stands, if any."""
+        owners = self.channels.owners
+        return [
+            self.slots.index(s.design) if s.design in self.slots and not s.lookup else None
+            for s in owners
+        ]
+
+    @cached_property
+    def has_plain_designs(self) -> bool:
+        """Whether each channel is a scalar or one of `matrices` times its coefficients."""
+        owners = zip(self.channels.owners, self.matrices, strict=True)
+        return all(source.design is None or at is not None for source, at in owners)
+
+    @cached_property
+    def tile(self) -> int:
+        """The rows that a CPU takes at once: all of a block, if a tile's sums would outweigh it."""
+        width = sum(math.prod(self.form.row.types[slot].shape) for slot in self.slots)
+        values = _TILE_VALUES * (2 if self.kind == "hessian" else 1)
+        tile = 2 ** int(math.log2(max(min(values / width, self.size / 16, 4096), 256)))
+        return self.size if self.size % tile or self.channels.edges[-1] > tile / 4 else tile
+
+    @cached_property
+    def read(self) -> list[int]:
+        """The columns that the row program reads other than through a design."""
+        return [i for i, slot in enumerate(self.slots) if slot in self.channels.row.inputs]
+
+
+def suits_blas(plan: Pass, columns: Sequence[np.ndarray]) -> bool:
+    """BLAS wins on wide products, and on matrices that JAX would have to transpose."""
+    if not plan.has_plain_designs:
+        return False
+    matrices = [columns[at] for at in plan.matrices if at is not None]
+    if plan.kind in ("gradient", "slope"):
+        is_wide = any(matrix[0].size >= _WIDE_ALONE for matrix in matrices)
+    else:
+        is_wide = bool(matrices) and plan.channels.edges[-1] >= _WIDE
+    return is_wide or not all(matrix.flags.c_contiguous for matrix in matrices)
+
+
+def row_results(
+    plan: Pass,
+    values: Sequence[Any],
+    given: dict[int, Any],
+    weights: jax.Array,
+    has_zeros: bool,
+) -> tuple[Any, list[Any], list[Any]]:
+    """The rows' terms, slopes and entries of the matrix; and NaN in the first for bad data."""
+    channels, count = plan.channels, len(values)
+    others = channels.row.inputs[len(channels.sources) :]
+    inputs = [e for slot in others for e in elements(given[slot], slot in plan.form.row_axes)]
+    skipped = plan.kind == "slope"  # the term, and whatever only it needs
+    run = partial(on_columns, plan.row.section(plan.row.inputs, plan.row.outputs[skipped:]))
+    results = [
+        jnp.broadcast_to(r, (plan.size,)) for r in [*[0.0] * skipped, *run(*values, *inputs)]
+    ]
+    if has_zeros:
+        results = [jnp.where(weights != 0, result, 0.0) for result in results]
+    term, slopes, entries = results[0], results[1 : 1 + count], results[1 + count :]
+    if plan.kind.startswith("outer"):
+        scale = weights if plan.kind == "outer squared" else 1.0
+        entries = [scale * slopes[i] * slopes[j] for i, j in pairs(count)]
+    # A predictor is not finite wherever its row of X is not, so X needs no look of its own.
+    watched = [
+        v
+        for v, at in zip(values, plan.matrices, strict=True)
+        if at is not None and plan.checked[at]
+    ]
+    for i, slot in enumerate(plan.slots):
+        if plan.checked[i] and i not in plan.matrices:
+            watched.append(given[slot])
+    for flags in map(nan_flags, watched):
+        term += flags.reshape(plan.size, -1).sum(1) if jnp.ndim(flags) > 1 else flags
+    return term, slopes, entries
+
+
+def compiled_sums(
+    plan: Pass, on_cpu: bool, coefficients: jax.Array, fixed_inputs: Sequence[Any], block: Block
+) -> list[Any]:
+    """On a CPU the block is taken in tiles, each of which stays in the cache while it is used.
+
+    A block that is longer than `plan.size` is all the rows on a device, and is taken in windows.
+    """
+    one = partial(_tile_sums, on_cpu=on_cpu, coefficients=coefficients, fixed_inputs=fixed_inputs)
+    length = getattr(block.columns[0], "shape", (plan.size,))[0]
+    if length > plan.size:
+
+        def window(i: jax.Array) -> list[Any]:
+            span = window_span(i * plan.size, plan.size, length, jnp)
+            return one(plan, block=block._replace(span=span), offset=0)
+
+        return summed(window, 0, -(-length // plan.size))
+    if (tile := plan.tile if on_cpu else plan.size) == plan.size:
+        return one(plan, block=block, offset=0)
+    first, stop = block.span[1] // tile, (block.span[2] + tile - 1) // tile
+    return summed(
+        lambda i: one(replace(plan, size=tile), block=block, offset=i * tile), first, stop
+    )
+
+
+def _tile_sums(
+    plan: Pass,
+    on_cpu: bool,
+    coefficients: jax.Array,
+    fixed_inputs: Sequence[Any],
+    block: Block,
+    offset: Any,
+) -> list[Any]:
+    columns, weights = opened(block, plan.size, offset)
+    given = dict(zip(plan.channels.fixed, [*fixed_inputs, *columns], strict=True))
+    designs, values = _designs(plan, coefficients, fixed_inputs, columns)
+    term, slopes, entries = row_results(plan, values, given, weights, block.weights is not None)
+    results = [0.0 if plan.kind == "slope" else total(term, weights, on_cpu)]
+    results += [
+        projected(d, slope, weights, on_cpu) for d, slope in zip(designs, slopes, strict=True)
+    ]
+    for (i, j), entry in zip(pairs(len(designs)), entries, strict=False):
+        results.append(crossed(designs[i], designs[j], entry, weights, on_cpu))
+    return results
+
+
+def _designs(
+    plan: Pass, coefficients: jax.Array, fixed_inputs: Sequence[Any], columns: Sequence[Any]
+) -> tuple[list[Design], list[Any]]:
+    """Each channel's design and its values in the block."""
+    channels, types = plan.channels, plan.channels.row.types
+    shapes = [types[slot].shape for slot in plan.slots]
+    in_row = jax.vmap(lambda *row: channels.designs(*fixed_inputs, *map(jnp.reshape, row, shapes)))
+    arrays, own = iter(in_row(*columns)), iter(jnp.split(coefficients, channels.edges[1:-1]))
+    designs, values = [], []
+    for source in channels.sources:
+        count, table = math.prod(types[source.slot].shape), types[source.link].shape
+        parts = [next(own) for _ in range(count)]
+        if source.design is None:
+            designs += [Design(1)] * count
+            values += [part[0] for part in parts]
+        elif source.lookup:
+            find = partial(positions, partial(source.lookup.apply, **source.lookup.params), table)
+            found = jax.vmap(find)(next(arrays)).reshape(-1, count)
+            for at, part in zip(jnp.unstack(found, axis=1), parts, strict=True):
+                designs.append(lookup_design(len(part), at.astype(int)))
+                values.append(jnp.where(at >= 0, part[at.astype(int)], jnp.nan))
+        else:
+            matrix = next(arrays).reshape(plan.size, -1).astype(float)
+            designs += [Design(matrix.shape[1], matrix)] * count
+            values += [matrix @ part for part in parts]
+    return designs, values
+
+
+def weighted_rows(
+    plan: Pass, values: Sequence[Any], fixed_inputs: Sequence[Any], block: Block
+) -> list[Any]:
+    """The compiled middle of `blas_sums`. Whatever meets no matrix is summed here."""
+    columns, weights = opened(block, plan.size)
+    given = dict(zip(plan.channels.fixed, [*fixed_inputs, *columns], strict=True))
+    term, slopes, entries = row_results(plan, values, given, weights, block.weights is not None)
+    owners = [(i,) for i in range(len(values))] + pairs(len(values))
+    results = [0.0 if plan.kind == "slope" else weights @ term]
+    for channels, result in zip(owners, [*slopes, *entries], strict=False):
+        is_scalar = all(plan.matrices[i] is None for i in channels)
+        results.append(weights @ result if is_scalar else weights * result)
+    return results
+
+
+def blas_sums(
+    plan: Pass,
+    rows: Callable[..., Any],
+    coefficients: np.ndarray,
+    fixed_inputs: Sequence[Any],
+    block: Block,
+) -> np.ndarray:
+    """`rows` is `weighted_rows`, compiled."""
+    used = min(plan.size, -(-block.span[2] // TILE) * TILE)  # the rest is padding
+    own = {
+        at: np.asarray(block.columns[at][:used], float).reshape(used, -1)
+        for at in set(plan.matrices)
+        if at is not None
+    }
+    matrices = [None if at is None else own[at] for at in plan.matrices]
+    parts = [coefficients[a:b] for a, b in pairwise(plan.channels.edges)]
+    values = [
+        part[0] if matrix is None else matrix @ part
+        for matrix, part in zip(matrices, parts, strict=True)
+    ]
+    if used < plan.size:
+        values = [np.append(v, np.full(plan.size - used, v[-1])) if v.ndim else v for v in values]
+    columns = tuple(
+        None if i in own and i not in plan.read else c for i, c in enumerate(block.columns)
+    )
+    value, *found = map(np.asarray, rows(values, fixed_inputs, block._replace(columns=columns)))
+    sides = [(matrix, None) for matrix in matrices] + [
+        (matrices[i], matrices[j]) for i, j in pairs(len(parts))
+    ]
+    products = (
+        host_crossed(a, b, result[:used] if result.ndim else result).ravel()
+        for (a, b), result in zip(sides, found, strict=False)
+    )
+    return np.concatenate([[value], *products])

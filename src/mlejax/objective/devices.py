@@ -1,0 +1,185 @@
+"""Rows on one or more JAX devices."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import cache
+from itertools import cycle
+from typing import Any
+
+import jax
+import numpy as np
+
+from mlejax.objective.feeds import Block, Feed, HostFeed, host_block, spread_rows
+
+_BLOCK_BYTES = 2**27  # a kernel's temporaries are a few times this
+_UPLOADS = 8  # at once: one thread cannot fill the bus
+_UNLIMITED = 10_000  # calls in flight, where their data is on the device anyway
+_RESIDENT_SHARE = 0.7  # of a device's free memory
+
+
+def default_devices(arrays: Sequence[Any]) -> list[Any]:
+    """Where the data already is, or else JAX's default device."""
+    placed = [array for array in arrays if isinstance(array, jax.Array)]
+    if placed:
+        return sorted(max(placed, key=np.size).sharding.device_set, key=lambda device: device.id)
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return [chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]]
+
+
+def free_bytes(device: Any) -> float:
+    stats = device.memory_stats() or {}
+    return stats.get("bytes_limit", np.inf) - stats.get("bytes_in_use", 0)
+
+
+def device_feed(
+    columns: Sequence[Any], weights: np.ndarray | None, devices: Sequence[Any], count: int
+) -> Feed:
+    """Data that is on the local `devices` stays where it is; other data is sent there in pieces."""
+    largest = max(columns, key=np.size)
+    is_there = isinstance(largest, jax.Array) and largest.sharding.addressable_devices <= set(
+        devices
+    )
+    if is_there and (pieces := _row_shards(largest, [*columns, weights])):
+        return ResidentFeed(pieces)
+    block_rows = _block_rows(-(-count // len(devices)), columns)
+    return UploadFeed([np.asarray(column) for column in columns], weights, devices, block_rows)
+
+
+def _block_rows(count: int, columns: Sequence[Any]) -> int:
+    row_bytes = 8 * sum(column.size // len(column) for column in columns)
+    return 2 ** int(
+        np.clip(np.ceil(np.log2(count)), 10, np.log2(max(_BLOCK_BYTES // row_bytes, 2**10)))
+    )
+
+
+def _row_shards(leader: jax.Array, arrays: Sequence[Any]) -> list[list[Any]]:
+    """For each local shard of `leader`, the same rows of all `arrays`, on the same device."""
+    shards = sorted(
+        (s for s in leader.addressable_shards if s.replica_id == 0),
+        key=lambda s: s.index[0].start or 0,
+    )
+    if any(shard.data.shape[1:] != leader.shape[1:] for shard in shards):
+        return []
+
+    def part(array: Any, shard: Any) -> Any:
+        for own in getattr(array, "addressable_shards", ()):
+            if (own.device, own.index[0], own.data.shape[1:]) == (
+                shard.device,
+                shard.index[0],
+                array.shape[1:],
+            ):
+                return own.data
+        return (
+            None
+            if array is None
+            else jax.device_put(np.asarray(array)[shard.index[0]], shard.device)
+        )
+
+    return [[part(array, shard) for array in arrays] for shard in shards]
+
+
+def _total(function: Callable[[Block], Any], blocks: Iterator[Block], in_flight: int) -> np.ndarray:
+    """The sum over `blocks`, keeping `in_flight` calls ahead of the results."""
+    total, pending = np.zeros(()), deque[Any]()
+    for block in blocks:
+        pending.append(function(block))
+        pending[-1].copy_to_host_async()
+        if len(pending) > in_flight:
+            total = total + np.asarray(pending.popleft())
+    return sum(map(np.asarray, pending), total)
+
+
+def window_span(first: Any, size: int, length: int, xp: Any) -> Any:
+    """The span of the `size` rows from `first`. The last window slides back to stay inside."""
+    start = xp.minimum(first, length - size)
+    return xp.stack([start, first - start, size + 0 * start])
+
+
+class ResidentFeed(Feed):
+    """Arrays that are on their devices already. Kernels read windows of them in place."""
+
+    def __init__(self, pieces: Sequence[Sequence[Any]]) -> None:
+        self.pieces = pieces  # the columns and then the weights, for each device
+        lengths = [len(piece[0]) for piece in pieces]
+        self.count, self.platform = sum(lengths), pieces[0][0].device.platform
+        self.block_rows = min(_block_rows(max(lengths), pieces[0][:-1]), *lengths)
+
+    def blocks(self) -> Iterator[Block]:
+        size = self.block_rows
+        for *columns, weights in self.pieces:
+            for first in range(0, len(columns[0]), size):
+                span = window_span(first, size, len(columns[0]), np)
+                yield Block(tuple(columns), weights, span)
+
+    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
+        whole = (Block(tuple(p[:-1]), p[-1], np.array([0, 0, len(p[0])])) for p in self.pieces)
+        return _total(function, whole if tile else self.blocks(), _UNLIMITED)
+
+    def sample(self, count: int, rng: np.random.Generator) -> Feed:
+        each = max(1, count // len(self.pieces))
+        return ResidentFeed(
+            [
+                _rows_of(piece, spread_rows(len(piece[0]), min(each, len(piece[0])), rng))
+                for piece in self.pieces
+            ]
+        )
+
+
+@jax.jit
+def _rows_of(arrays: Sequence[Any], rows: jax.Array) -> list[Any]:
+    return jax.tree.map(lambda array: array[rows], list(arrays))
+
+
+@cache
+def _uploaders() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_UPLOADS, thread_name_prefix="mlejax-upload")
+
+
+class UploadFeed(Feed):
+    """Host arrays, sent to the devices in turn while work goes on.
+
+    Blocks stay there if they fit. Those that do not are sent again on each pass.
+    """
+
+    def __init__(
+        self,
+        columns: Sequence[np.ndarray],
+        weights: np.ndarray | None,
+        devices: Sequence[Any],
+        block_rows: int,
+        is_urgent: bool = False,
+    ) -> None:
+        self.columns, self.weights, self.devices = columns, weights, devices
+        self.count, self.platform = len(columns[0]), devices[0].platform
+        self.block_rows = block_rows
+        self._places = list(zip(range(0, self.count, self.block_rows), cycle(devices)))
+        block_bytes = self.block_rows * (8 + sum(column.nbytes / len(column) for column in columns))
+        room = _RESIDENT_SHARE * min(map(free_bytes, devices)) / block_bytes - 2 * _UPLOADS
+        kept = self._places[: int(np.clip(room * len(devices), 1, len(self._places)))]
+        # A sample must not wait in line behind the data that it was taken from.
+        with ThreadPoolExecutor(_UPLOADS) if is_urgent else nullcontext(_uploaders()) as pool:
+            self._resident = [pool.submit(self._upload, *place) for place in kept]
+
+    def _upload(self, first: int, device: Any) -> Block:
+        block = host_block(self.columns, self.weights, first, self.block_rows)
+        return jax.block_until_ready(jax.device_put(block, device))
+
+    def blocks(self) -> Iterator[Block]:
+        ahead = deque[Future](self._resident)
+        for place in self._places[len(ahead) :]:
+            ahead.append(_uploaders().submit(self._upload, *place))
+            while len(ahead) > _UPLOADS:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
+        fits = len(self._resident) == len(self._places)
+        return _total(function, self.blocks(), _UNLIMITED if fits else len(self.devices))
+
+    def sample(self, count: int, rng: np.random.Generator) -> Feed:
+        part = HostFeed(self.columns, self.weights, 1).sample(count, rng)
+        block_rows = min(self.block_rows, _block_rows(count, part.columns))
+        return UploadFeed(part.columns, part.weights, self.devices, block_rows, is_urgent=True)

@@ -1,0 +1,170 @@
+"""Handing out the rows in blocks of a few fixed sizes, so that new row counts compile nothing."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.arrays import aligned_empty
+from mlejax.compile.kernels import widen
+from mlejax.compile.lending import Lent, copied, lent
+from mlejax.objective.threads import in_parallel
+
+_BLOCKS_PER_TASK = 8
+_PARALLEL_FROM = 2**15  # values
+
+
+class Block(NamedTuple):
+    """What a kernel gets. It reads a block's worth of rows from position ``span[0]``.
+
+    Of those it counts ``span[1]`` up to ``span[2]``. The others are real rows too, because
+    a zero weight would not cancel a term that is infinite.
+    """
+
+    columns: tuple[Any, ...]
+    weights: Any
+    span: np.ndarray
+
+
+def opened(block: Block, size: int, offset: Any = 0) -> tuple[list[jax.Array], jax.Array]:
+    """Inside a kernel: `size` rows of the columns, in their wide types, and those rows' weights."""
+
+    def rows(array: Any) -> Any:
+        if isinstance(array, Lent):
+            array = array.rows(offset, size)
+        elif array is not None and len(array) > size:
+            array = jax.lax.dynamic_slice_in_dim(array, block.span[0] + offset, size)
+        return array if array is None else widen(array)
+
+    place = offset + jnp.arange(size)
+    counts = (place >= block.span[1]) & (place < block.span[2])
+    weights = jnp.where(counts, 1.0 if block.weights is None else rows(block.weights), 0.0)
+    return [rows(column) for column in block.columns], weights
+
+
+def host_block(
+    columns: Sequence[np.ndarray], weights: np.ndarray | None, first: int, size: int
+) -> Block:
+    count = min(size, len(columns[0]) - first)
+
+    def rows(array: np.ndarray) -> np.ndarray:
+        if count == size:
+            return array[first : first + size]
+        padded = aligned_empty((size, *array.shape[1:]), array.dtype)
+        padded[:count], padded[count:] = array[first:], array[-1]
+        return padded
+
+    own = tuple(map(rows, columns))
+    return Block(own, None if weights is None else rows(weights), np.array([0, 0, count]))
+
+
+def spread_rows(total: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """One random row from each of `count` equal stretches, which suits sorted data too."""
+    edges = np.arange(count + 1) * total // count
+    return edges[:-1] + (rng.random(count) * np.diff(edges)).astype(int)
+
+
+def sum_over(function: Callable[[Any], Any], items: Iterable[Any]) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return sum((np.asarray(function(item)) for item in items), np.zeros(()))
+
+
+class Feed(ABC):
+    count: int  # of rows
+    block_rows: int
+    platform = "cpu"
+
+    @abstractmethod
+    def blocks(self) -> Iterator[Block]:
+        """One pass over the rows, in order."""
+
+    @abstractmethod
+    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
+        """The sum of `function` over the blocks, the same whatever the number of cores.
+
+        It may be a JAX array that is still being computed.
+
+        A function that reads its blocks a `tile` of rows at a time may get them as `Lent` arrays,
+        in which tiles that hold no row of the span are left unset.
+        """
+
+    @abstractmethod
+    def sample(self, count: int, rng: np.random.Generator) -> "Feed":
+        """About `count` rows, chosen at random."""
+
+
+class HostFeed(Feed):
+    """Views of NumPy arrays, worked on by all cores. The data is never copied whole."""
+
+    def __init__(
+        self,
+        columns: Sequence[np.ndarray],
+        weights: np.ndarray | None,
+        block_rows: int,
+        in_turn: bool = False,
+    ) -> None:
+        self.columns, self.weights, self.block_rows = tuple(columns), weights, block_rows
+        self.count, self.in_turn = len(columns[0]), in_turn
+        self._starts = range(0, self.count, block_rows)
+        self._ends: dict[tuple[int, int], Block] = {}
+
+    def in_blocks_of(self, rows: int) -> "HostFeed":
+        return HostFeed(self.columns, self.weights, rows, self.in_turn)
+
+    @cached_property
+    def _last(self) -> Block:
+        return host_block(self.columns, self.weights, self._starts[-1], self.block_rows)
+
+    def _block(self, first: int) -> Block:
+        if first == self._starts[-1]:
+            return self._last
+        return host_block(self.columns, self.weights, first, self.block_rows)
+
+    def blocks(self) -> Iterator[Block]:
+        return map(self._block, self._starts)
+
+    def _lent_block(self, tile: int, first: int) -> Block:
+        if (tile, first) in self._ends:
+            return self._ends[tile, first]
+        size = self.block_rows
+
+        def rows(array: np.ndarray) -> Lent:
+            return lent(array, first, size) or copied(array[first : first + size], size, tile)
+
+        weights = None if self.weights is None else rows(self.weights)
+        span = np.array([0, 0, min(size, self.count - first)])
+        block = Block(tuple(map(rows, self.columns)), weights, span)
+        if first in (0, self._starts[-1]):
+            self._ends[tile, first] = block
+        return block
+
+    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
+        block = partial(self._lent_block, tile) if tile else self._block
+        if len(self._starts) == 1:
+            return function(block(0))
+        task = partial(sum_over, lambda first: function(block(first)))
+        if self.in_turn or sum(column.size for column in self.columns) < _PARALLEL_FROM:
+            return task(self._starts)
+        size = min(_BLOCKS_PER_TASK, 1 + len(self._starts) // 32)
+        tasks = [self._starts[i : i + size] for i in range(0, len(self._starts), size)]
+        return sum_over(np.asarray, in_parallel(task, tasks))
+
+    def sample(self, count: int, rng: np.random.Generator) -> "HostFeed":
+        rows = spread_rows(self.count, count, rng)
+        columns = [gathered(column, rows) for column in self.columns]
+        weights = None if self.weights is None else self.weights[rows]
+        return HostFeed(columns, weights, self.block_rows if count >= 1024 else count, self.in_turn)
+
+
+def gathered(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """``array[rows]``, aligned."""
+    if not array.flags.c_contiguous:  # `take` would first copy all of it
+        return array[rows]
+    out = aligned_empty((len(rows), *array.shape[1:]), array.dtype)
+    parts = [slice(i, i + 2**13) for i in range(0, len(rows), 2**13)]
+    list(in_parallel(lambda part: np.take(array, rows[part], 0, out[part], "clip"), parts))
+    return out

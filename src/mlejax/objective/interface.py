@@ -1,0 +1,138 @@
+"""The one interface through which solvers, diagnosis and inference see a likelihood."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from mlejax.objective.scores import ScorePass, unpacked
+
+_SCORE_VALUES = 2**22  # in the scores of the datasets that are evaluated at once
+
+
+class Point(NamedTuple):
+    """The log-likelihood at a batch of working vectors. Every field has the batch axis first."""
+
+    x: np.ndarray
+    value: np.ndarray
+    gradient: np.ndarray
+    information: np.ndarray  # minus the Hessian, or what was asked for in its place
+
+
+class Objective(ABC):
+    """A log-likelihood on one or more datasets, evaluated at many points at once."""
+
+    cost: float  # rough count of operations in one Hessian; it sets the searches' budgets
+    rows: int  # in the largest dataset, or 1 if there are none
+    method = "newton"  # the name, in the iteration log, of steps taken on its Hessian
+    can_refine = True  # whether `evaluate` gains digits from a basis
+    absorbs_zeros = False  # set once NaN derivatives have been cured by absorbing zeros
+
+    @abstractmethod
+    def sums(
+        self,
+        kind: str,
+        x: np.ndarray,
+        datasets: np.ndarray,
+        basis: np.ndarray | None,
+        absorb_zeros: bool,
+    ) -> np.ndarray:
+        """For each point: the value, the gradient, the flat matrix of `kind`, and maybe more."""
+
+    @abstractmethod
+    def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
+        """Each row's unweighted log-likelihood at one point, some rows at a time."""
+
+    def scores(self, x: np.ndarray, datasets: np.ndarray) -> Iterator[ScorePass]:
+        """For each point, the gradient of each row's term in its dataset."""
+        size = x.shape[1]
+        step = max(1, _SCORE_VALUES // (self.rows * (1 + size)))
+        for first in range(0, len(x), step):
+            part = slice(first, first + step)
+            found = self.sums("scores", x[part], datasets[part], None, self.absorbs_zeros)
+            for dataset, packed in zip(datasets[part], found, strict=True):
+                yield partial(iter, [unpacked(packed, size, slice(self.rows_in(dataset)))])
+
+    def rows_in(self, dataset: int) -> int:
+        """The rows that are not padding."""
+        return self.rows
+
+    def sample(self, count: int, rng: np.random.Generator) -> "Objective | None":
+        """The objective of about `count` random rows, if rows are independent."""
+        return None
+
+    def evaluate(
+        self,
+        x: np.ndarray,
+        datasets: np.ndarray,
+        kind: str = "hessian",
+        basis: np.ndarray | None = None,
+    ) -> Point:
+        """Evaluate point ``x[i]`` on dataset ``datasets[i]``.
+
+        `kind` chooses the matrix: minus the "hessian", the "outer" product of the rows'
+        scores ("outer squared" to square their weights), or none for the "gradient" alone;
+        "slope" is that without a meaningful value.
+        With a `basis` T both derivatives are
+        taken along T's columns, which keeps the digits that forming T'HT afterwards loses.
+        """
+        count, size = x.shape
+        side = 0 if kind in ("gradient", "slope") else size
+        width = 1 + size + side * side
+        sums = self.sums(kind, x, datasets, basis, self.absorbs_zeros)[:, :width]
+        if not self.absorbs_zeros and np.isnan(sums).any():
+            self._retry_absorbing_zeros(sums, kind, x, datasets, basis)
+        matrix = sums[:, 1 + size :].reshape(count, side, side)
+        matrix = (matrix + matrix.swapaxes(1, 2)) * (-0.5 if kind == "hessian" else 0.5)
+        return Point(x, sums[:, 0], sums[:, 1 : 1 + size], matrix)
+
+    def _retry_absorbing_zeros(
+        self,
+        sums: np.ndarray,
+        kind: str,
+        x: np.ndarray,
+        datasets: np.ndarray,
+        basis: np.ndarray | None,
+    ) -> None:
+        """Take the `sums` again, in place, wherever only the derivatives are NaN."""
+        count, width = sums.shape
+        if (spoiled := np.flatnonzero(np.isfinite(sums[:, 0]) & np.isnan(sums).any(1))).size:
+            along = None if basis is None else basis[spoiled]
+            sums[spoiled] = self.sums(kind, x[spoiled], datasets[spoiled], along, True)[:, :width]
+            self.absorbs_zeros = spoiled.size == count and bool(np.isfinite(sums).all())
+
+
+class OuterProduct(Objective):
+    """`objective` with the outer product of the scores for a Hessian, as BHHH uses it."""
+
+    method = "bhhh"
+    can_refine = False
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective, self.cost = objective, objective.cost
+
+    def sums(
+        self,
+        kind: str,
+        x: np.ndarray,
+        datasets: np.ndarray,
+        basis: np.ndarray | None,
+        absorb_zeros: bool,
+    ) -> np.ndarray:
+        sums = self.objective.sums("outer", x, datasets, None, absorb_zeros)
+        sums[:, 1 + x.shape[1] :] *= -1
+        return sums
+
+    def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
+        return self.objective.term_blocks(x, dataset)
+
+
+def rows_where(test: Callable[..., np.ndarray], *terms: Iterator[np.ndarray]) -> np.ndarray:
+    """The rows at which `test` holds for the blocks of `terms`."""
+    found, first = [np.zeros(0, int)], 0
+    for blocks in zip(*terms, strict=True):
+        found.append(first + np.flatnonzero(test(*blocks)))
+        first += len(blocks[0])
+    return np.concatenate(found)

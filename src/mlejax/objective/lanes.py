@@ -1,0 +1,188 @@
+"""One likelihood on many datasets of one shape, which sit side by side in *lanes*."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.compile.cache import Style, remembered, restyled
+from mlejax.compile.derivatives import Parts, traced_derivatives
+from mlejax.compile.kernels import operations, widen, widest
+from mlejax.compile.row_derivatives import scalar_derivatives, with_selects
+from mlejax.compile.row_terms import RowTerm, cheapest_row_term
+from mlejax.compile.tiles import Elements, Tiling, summed_derivatives
+from mlejax.compile.unrolling import TooLarge, elements
+from mlejax.objective.blocks import nan_flags, poison, row_key, row_parts
+from mlejax.objective.whole import whole_parts
+from mlejax.trace.likelihood import Likelihood
+from mlejax.trace.program import Program, flatten
+
+_MOST_UNROLLED = 14  # parameters; each entry of the Hessian is a loop to compile
+
+
+# From points to rows for the value, the gradient and the flat Hessian. Lanes are last.
+Derivatives = Callable[[jax.Array], jax.Array]
+
+
+def with_lanes_last(function: Callable[[jax.Array], Sequence[jax.Array]]) -> Derivatives:
+    """`function` takes points and gives values, gradients and Hessians, with lanes first."""
+
+    def at(x: jax.Array) -> jax.Array:
+        value, gradient, hessian = function(x.T)
+        flat = (hessian + hessian.swapaxes(1, 2)).reshape(len(value), -1) / 2
+        return jnp.concatenate([value[None], gradient.T, flat.T])
+
+    return at
+
+
+class Lanes(NamedTuple):
+    """What a kernel gets. Each array has lanes first, unless all lanes share it."""
+
+    arrays: tuple[Any, ...]
+    weights: Any  # (lanes, rows), zero for padding; or None
+    rows: Any  # the most that any lane uses
+
+
+@dataclass(frozen=True, eq=False)
+class LaneForm:
+    likelihood: Likelihood
+    is_own: tuple[bool, ...]  # for each array: does each dataset have its own?
+    is_checked: bool  # for NaN
+    rows: int  # that a lane has room for
+    platform: str
+
+    @cached_property
+    def key(self) -> Any:
+        likelihood, details = self.likelihood, (self.is_own, self.is_checked, self.platform)
+        if likelihood.rows is not None:
+            return row_key(likelihood, "lanes", likelihood.rows.tables, *details)
+        return (
+            None
+            if likelihood.has_own_rules
+            else (likelihood.terms.program.key, likelihood.terms.samples, *details)
+        )
+
+    @property
+    def axes(self) -> Lanes:
+        return Lanes(tuple(0 if own else None for own in self.is_own), 0, None)
+
+    def map_own(self, function: Callable[[Any], Any], lanes: Lanes) -> Lanes:
+        """`lanes` with `function` applied to each array that has them."""
+        pairs = zip(lanes.arrays, self.is_own, strict=True)
+        arrays = tuple(function(array) if is_own else array for array, is_own in pairs)
+        return Lanes(arrays, jax.tree.map(function, lanes.weights), lanes.rows)
+
+    @cached_property
+    def cost(self) -> float:
+        """Of one dataset's Hessian."""
+        form = self.likelihood.rows
+        work = (
+            operations(form.row) * self.rows if form else operations(self.likelihood.terms.program)
+        )
+        return max(1, work) * (1 + self.likelihood.size)
+
+    @cached_property
+    def width(self) -> int:
+        """The size of one dataset's largest array, or of its data if that is larger."""
+        if (form := self.likelihood.rows) is None:
+            return widest(self.likelihood.terms.program)
+        data = sum(
+            math.prod(form.row.types[slot].shape) for slot in form.row.inputs[form.row_inputs :]
+        )
+        return max(widest(form.row), data) * self.rows
+
+    def parts(self, x: jax.Array, lane: Lanes) -> Parts:
+        """The summand of a single lane."""
+        form, weights = self.likelihood.rows, lane.weights
+        if form is None:
+            parts = whole_parts(self.likelihood.terms, x, *lane.arrays)
+            # With lags there are fewer terms than rows, and they belong to the last ones.
+            parts = parts._replace(
+                weights=None if weights is None else weights[len(weights) - len(parts.terms) :]
+            )
+        else:
+            columns = [widen(jnp.moveaxis(lane.arrays[i], axis, 0)) for i, axis in form.columns]
+            parts = row_parts(form, x, [lane.arrays[i] for i in form.tables], columns, weights)
+        pairs = zip(lane.arrays, self.is_own, strict=True)
+        watched = [array for array, is_own in pairs if is_own and self.is_checked]
+        return parts._replace(scalar=parts.scalar + poison(watched))
+
+    def derivatives(self, lanes: Lanes, count: int, absorb_zeros: bool) -> Derivatives:
+        """For use inside a kernel. What involves no parameter is computed here, once."""
+        try:
+            return self._by_tiles(lanes, count, absorb_zeros)
+        except TooLarge:
+            return self._by_vmap(lanes, count, absorb_zeros)
+
+    def _by_tiles(self, lanes: Lanes, count: int, absorb_zeros: bool) -> Derivatives:
+        tiling, style = (
+            Tiling.of(self.rows, count, self.platform == "cpu"),
+            Style(absorb_zeros, self.platform),
+        )
+        if lanes.weights is None and tiling.room > self.rows:
+            lanes = lanes._replace(weights=jnp.ones((count, self.rows)))
+        row, scalars = (restyled(p, style) for p in self._unrolled(lanes.weights is not None))
+        data = _elements(self, lanes, tiling.room)
+        return summed_derivatives(row, scalars, self.likelihood.size, data, tiling)
+
+    def _by_vmap(self, lanes: Lanes, count: int, absorb_zeros: bool) -> Derivatives:
+        size = self.likelihood.size
+        arguments = (np.zeros((count, size)), np.eye(size), lanes)
+        closed = traced_derivatives(
+            self.parts, "hessian", self.width * count, arguments, (0, None, self.axes)
+        )
+        program, captured = flatten(closed, keep_rules=False)
+        program = restyled(program, Style(absorb_zeros, self.platform))
+        others = np.eye(size), *jax.tree.leaves(lanes), *captured
+        return with_lanes_last(lambda x: program(x, *others))
+
+    def _unrolled(self, is_weighted: bool) -> tuple[Program, Program]:
+        """The derivatives of one row's term, and of the scalars."""
+        likelihood, form = self.likelihood, self.likelihood.rows
+        if form is None or likelihood.size > _MOST_UNROLLED:
+            raise TooLarge
+        before_rows = with_selects(form.before_rows, form.before_rows.inputs[:1])
+        tables = [before_rows.types[slot].abstract() for slot in before_rows.inputs[1:]]
+        values = [form.row.types[slot].abstract() for slot in form.row.inputs[form.row_inputs :]]
+
+        def term(
+            row_term: RowTerm, x: jax.Array, tables: list[Any], values: list[Any], *weight: Any
+        ) -> jax.Array:
+            total = row_term(before_rows(x, *tables)[: form.row_inputs], values)
+            return jnp.where(weight[0] != 0, weight[0] * total, 0.0) if weight else total
+
+        def scalars(x: jax.Array, tables: list[Any]) -> jax.Array:
+            return sum(before_rows(x, *tables)[form.row_inputs :], jnp.zeros(()))
+
+        def make() -> tuple[Program, Program]:
+            weighted = partial(term, cheapest_row_term(form, likelihood.size))
+            others = [tables, values, *[np.float64(1)] * is_weighted]
+            first = scalar_derivatives(weighted, likelihood.size, others, "hessian")
+            second = scalar_derivatives(scalars, likelihood.size, [tables], "hessian")
+            return first, second
+
+        return remembered((self.key, is_weighted), make) if self.key else make()
+
+
+def _elements(lane_form: LaneForm, lanes: Lanes, room: int) -> Elements:
+    """The data for the unrolled programs, with the last row repeated to fill the `room`."""
+    form, padding = lane_form.likelihood.rows, ((0, room - lane_form.rows), (0, 0))
+    assert form is not None
+    found: dict[int, list[Any]] = {}
+    for i in form.tables:
+        is_own = lane_form.is_own[i]
+        found[i] = [e[None] if is_own else e for e in elements(widen(lanes.arrays[i]), is_own)]
+    for i, axis in form.columns:
+        array = lanes.arrays[i] if lane_form.is_own[i] else lanes.arrays[i][None]
+        own = elements(widen(jnp.moveaxis(array, (axis + 1, 0), (0, 1))), 2)
+        found[i] = [jnp.pad(column, padding, "edge") for column in own]
+    weights = [] if lanes.weights is None else [jnp.pad(lanes.weights.T, padding)]
+    watched = [e for i in found if lane_form.is_own[i] and lane_form.is_checked for e in found[i]]
+    tables = [e for i in form.tables for e in found[i]]
+    columns = [e for i, _ in form.columns for e in found[i]]
+    return Elements(tables, columns + weights, sum(map(nan_flags, watched), 0.0), lanes.rows)

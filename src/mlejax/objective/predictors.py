@@ -1,0 +1,214 @@
+"""Independent rows with few channels: differentiate in those, then assemble X'WX.
+
+Let c be all the channels' coefficients, which are any function of the parameters. The blocks
+give the gradient g and Hessian H in c, and `chain` takes those to the parameters.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from mlejax.compile.cache import Style, compiler_options, kernel, packed, remembered, signature
+from mlejax.compile.chain import affine, chain_rule, unless_identity
+from mlejax.compile.kernels import HEAVY, operations
+from mlejax.compile.rewrites import with_fast_functions
+from mlejax.compile.row_derivatives import MOST_SCALARS, pairs
+from mlejax.compile.row_terms import channel_derivatives
+from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge
+from mlejax.compile.xla import with_shared_work_stored
+from mlejax.errors import InputError
+from mlejax.objective.blocks import BlockObjective, row_key
+from mlejax.objective.channel_sums import (
+    TILED_BLOCK,
+    Pass,
+    blas_sums,
+    compiled_sums,
+    suits_blas,
+    weighted_rows,
+)
+from mlejax.objective.devices import ResidentFeed
+from mlejax.objective.factored_scores import factored_scores, row_slopes
+from mlejax.objective.feeds import Feed, HostFeed
+from mlejax.objective.scores import Scores
+from mlejax.trace.channels import Channels
+from mlejax.trace.likelihood import Likelihood
+from mlejax.trace.program import Program
+
+
+class PredictorObjective(BlockObjective):
+    """Raises `TooLarge` if the channels are too many. A basis takes the plain blocks' path."""
+
+    def __init__(
+        self, likelihood: Likelihood, channels: Channels, feed: Feed, checked: tuple[bool, ...]
+    ) -> None:
+        super().__init__(likelihood, feed, checked)
+        self.channels = channels
+        wide = [
+            slot
+            for slot in channels.row.inputs[len(channels.sources) :]
+            if slot in self.form.row_axes
+            and math.prod(channels.row.types[slot].shape) > LARGEST_UNROLLED
+        ]
+        if wide or not 0 < channels.count <= MOST_SCALARS:
+            raise TooLarge
+        self._programs: dict[str, Program] = {}
+        self._made: dict[Any, Callable[..., Any]] = {}
+        self._passes: dict[Any, Callable[[np.ndarray], np.ndarray]] = {}
+        width = sum(size for size in np.diff(channels.edges) if size <= 1000)
+        self.cost = feed.count * (
+            operations(channels.row) * (1 + channels.count) + width * (4 + width / 16)
+        )
+        self.row_program("hessian")
+        try:
+            self._affine = affine(self.form, channels, self.tables, self._chain_at_zero)
+            self.fixed_inputs = (
+                self._affine.fixed_inputs if self._affine else self._chain_at_zero()[5:]
+            )
+        except InputError:  # a rule that calls out of JAX, which the blocks can difference
+            raise TooLarge from None
+
+    def sample(self, count: int, rng: np.random.Generator) -> Self:
+        part = super().sample(count, rng)
+        part._passes = {}
+        return part
+
+    def score_blocks(self, x: np.ndarray) -> Iterator[Scores]:
+        """Left as slopes times the user's own matrices, where every design is one of those."""
+        row, unchecked = self.row_program("gradient"), (False,) * len(self.checked)
+        plan = Pass(self.form, self.channels, row, unchecked, "gradient", self.feed.block_rows)
+        if not plan.has_plain_designs or not isinstance(self.feed, HostFeed):
+            return super().score_blocks(x)
+        slopes = self.compiled(("slopes", plan.size), partial(row_slopes, plan), self.absorbs_zeros)
+        coefficients, jacobian = self.coefficients(x, self.absorbs_zeros)
+        return factored_scores(plan, self.feed, slopes, coefficients, jacobian, self.fixed_inputs)
+
+    def row_program(self, order: str) -> Program:
+        if order not in self._programs:
+            key = row_key(self.likelihood, "row derivatives", order, self.feed.platform)
+            make = partial(_row_program, self.channels, order, self.feed.platform)
+            self._programs[order] = remembered(key, make) if key else make()
+        return self._programs[order]
+
+    def compiled(
+        self, name: Any, function: Callable[..., Any], absorb_zeros: bool, combine: Any = tuple
+    ) -> Callable[..., Any]:
+        """`function`, compiled at its first call. In one fit, `name` fixes the shapes."""
+
+        made, key = self._made, row_key(self.likelihood, "predictors", self.checked, name)
+        style = Style(absorb_zeros, options=compiler_options(self.feed.platform, is_serial=True))
+
+        def call(*arguments: Any) -> Any:  # with no `self`, whose data a cycle would keep alive
+            if (name, absorb_zeros) not in made:
+                trace = partial(jax.make_jaxpr(function), *arguments)
+                made[name, absorb_zeros] = kernel(
+                    key and (key, signature(arguments)), trace, style, combine
+                )
+            return made[name, absorb_zeros](*arguments)
+
+        return call
+
+    def _chain(self, x: np.ndarray, slopes: np.ndarray, absorb_zeros: bool) -> list[np.ndarray]:
+        function = self.compiled(
+            "chain", partial(chain_rule, self.form, self.channels), absorb_zeros
+        )
+        share = np.float64(self.feed.count / self.all_rows)
+        return list(map(np.asarray, function(x, slopes, share, self.tables)))
+
+    def _chain_at_zero(self) -> list[np.ndarray]:
+        return self._chain(np.zeros(self.likelihood.size), np.zeros(self.channels.edges[-1]), False)
+
+    def coefficients(
+        self, x: np.ndarray, absorb_zeros: bool
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """c, and its Jacobian unless that is the identity."""
+        if self._affine:
+            offset, jacobian, _ = self._affine
+            return offset + (x if jacobian is None else jacobian @ x), jacobian
+        coefficients, jacobian, *_ = self._chain(x, np.zeros(self.channels.edges[-1]), absorb_zeros)
+        return coefficients, unless_identity(jacobian)
+
+    def sums(
+        self,
+        kind: str,
+        x: np.ndarray,
+        datasets: np.ndarray,
+        basis: np.ndarray | None,
+        absorb_zeros: bool,
+    ) -> np.ndarray:
+        if basis is not None:
+            return super().sums(kind, x, datasets, basis, absorb_zeros)
+        if kind == "gradient" and self.cost < HEAVY:
+            kind = "hessian"  # cheaper than compiling again
+        if (kind, absorb_zeros) not in self._passes:
+            self._passes[kind, absorb_zeros] = self._pass(kind, absorb_zeros)
+        one_pass = self._passes[kind, absorb_zeros]
+        places = [self.coefficients(point, absorb_zeros) for point in x]
+        # Where a pass is one call, each begins before the one before has been waited for.
+        found = [one_pass(coefficients) for coefficients, _ in places]
+        each = zip(x, places, map(np.asarray, found), strict=True)
+        return np.array(
+            [self._chained(kind, absorb_zeros, point, at[1], sums) for point, at, sums in each]
+        )
+
+    def _pass(self, kind: str, absorb_zeros: bool) -> Callable[[np.ndarray], np.ndarray]:
+        """A function from c to the sums over all the blocks."""
+        feed, row = self.feed, self.row_program("hessian" if kind == "hessian" else "gradient")
+        plan = Pass(self.form, self.channels, row, self.checked, kind, feed.block_rows)
+        row_inputs = self.fixed_inputs
+        if isinstance(feed, HostFeed) and suits_blas(plan, feed.columns):
+            if 4 * feed.count <= plan.size:  # this route cannot skip padding, but compiles quickly
+                feed = feed.in_blocks_of(max(1024, 1 << (feed.count - 1).bit_length()))
+                plan = replace(plan, size=feed.block_rows)
+            rows = self.compiled(
+                ("rows", kind, plan.size), partial(weighted_rows, plan), absorb_zeros
+            )
+            return lambda c: feed.total(partial(blas_sums, plan, rows, c, row_inputs))
+        if isinstance(feed, HostFeed) and feed.block_rows < TILED_BLOCK:
+            feed, plan = feed.in_blocks_of(TILED_BLOCK), replace(plan, size=TILED_BLOCK)
+        name = kind, plan.size, isinstance(feed, ResidentFeed) and feed.count
+        function = partial(compiled_sums, plan, feed.platform == "cpu")
+        block_sums = self.compiled(name, function, absorb_zeros, packed)
+        return lambda c: feed.total(partial(block_sums, c, row_inputs), plan.tile)
+
+    def _chained(
+        self,
+        kind: str,
+        absorb_zeros: bool,
+        x: np.ndarray,
+        jacobian: np.ndarray | None,
+        sums: np.ndarray,
+    ) -> np.ndarray:
+        size = self.channels.edges[-1]
+        value, gradient, hessian = np.zeros(()), sums[1 : 1 + size], np.zeros(())
+        if not self._affine:
+            value, gradient, hessian = self._chain(x, gradient, absorb_zeros)[2:5]
+        elif jacobian is not None:
+            gradient = gradient @ jacobian
+        if kind in ("gradient", "slope"):
+            return np.concatenate([[sums[0] + value], gradient])
+        matrix = _symmetric(sums[1 + size :], self.channels.edges)
+        matrix = matrix if jacobian is None else jacobian.T @ matrix @ jacobian
+        matrix = matrix + hessian if kind == "hessian" else matrix
+        return np.concatenate([[sums[0] + value], gradient, matrix.ravel()])
+
+
+def _row_program(channels: Channels, order: str, platform: str) -> Program:
+    program = with_fast_functions(channel_derivatives(channels, order), platform)
+    return with_shared_work_stored(program) if platform == "cpu" else program
+
+
+def _symmetric(entries: np.ndarray, edges: Sequence[int]) -> np.ndarray:
+    """The matrix whose blocks on and above the diagonal are listed in `entries`."""
+    spans, matrix, used = [slice(*span) for span in pairwise(edges)], np.empty((edges[-1],) * 2), 0
+    for i, j in pairs(len(spans)):
+        block = matrix[spans[i], spans[j]]
+        part = entries[used : used + block.size].reshape(block.shape)
+        matrix[spans[j], spans[i]], block[...] = part.T, part
+        used += part.size
+    return matrix

@@ -1,0 +1,97 @@
+"""Lanes that differ only in their weights, as the bootstrap's do.
+
+All lanes then have the same designs, so each sum over the rows is one matrix product for all
+of them: the rows' curvatures in every lane, times the products of the designs' columns.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.compile.cache import Style, restyled
+from mlejax.compile.chain import chain_rule
+from mlejax.compile.kernels import widen
+from mlejax.compile.row_derivatives import MOST_SCALARS, pairs
+from mlejax.compile.row_terms import channel_derivatives
+from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge, elements, on_columns
+from mlejax.objective.channel_sums import Pass
+from mlejax.objective.lanes import Derivatives, LaneForm, Lanes, with_lanes_last
+from mlejax.trace.channels import find_channels
+
+_MOST_PRODUCTS = 2**23  # values in the products of the designs' columns
+
+
+@dataclass(frozen=True, eq=False)
+class SharedRowsForm(LaneForm):
+    @cached_property
+    def key(self) -> Any:
+        plain = super().key
+        return plain and (plain, "shared rows")
+
+    def derivatives(self, lanes: Lanes, count: int, absorb_zeros: bool) -> Derivatives:
+        try:
+            plan = self._plan(absorb_zeros)
+        except TooLarge:
+            return super().derivatives(lanes, count, absorb_zeros)
+        return _by_products(plan, lanes)
+
+    def _plan(self, absorb_zeros: bool) -> Pass:
+        if (form := self.likelihood.rows) is None:
+            raise TooLarge
+        channels = find_channels(form)
+        size = channels.edges[-1]
+        # With about a channel for each coefficient, there is nothing for the products to share.
+        if not 0 < channels.count <= min(MOST_SCALARS, size / 2):
+            raise TooLarge
+        read = channels.row.inputs[len(channels.sources) :]
+        if any(np.prod(channels.row.types[slot].shape) > LARGEST_UNROLLED for slot in read):
+            raise TooLarge
+        row = restyled(channel_derivatives(channels, "hessian"), Style(absorb_zeros, self.platform))
+        plan = Pass(form, channels, row, (), "hessian", self.rows)
+        if not plan.has_plain_designs or self.rows * size**2 > _MOST_PRODUCTS:
+            raise TooLarge
+        return plan
+
+
+def _by_products(plan: Pass, lanes: Lanes) -> Derivatives:
+    form, channels, weights = plan.form, plan.channels, lanes.weights
+    tables = [lanes.arrays[i] for i in form.tables]
+    columns = [widen(jnp.moveaxis(lanes.arrays[i], axis, 0)) for i, axis in form.columns]
+    ones, spans = jnp.ones(plan.size), [slice(*span) for span in pairwise(channels.edges)]
+    designs = [
+        (ones if i is None else 1.0 * columns[i]).reshape(plan.size, -1) for i in plan.matrices
+    ]
+    crossings = pairs(len(designs))
+    products = [
+        (designs[i][:, :, None] * designs[j][:, None]).reshape(plan.size, -1) for i, j in crossings
+    ]
+
+    def chain(x: jax.Array, slopes: jax.Array) -> list[Any]:
+        return chain_rule(form, channels, x, slopes, 1.0, tables)
+
+    def derivatives(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        zeros = jnp.zeros(channels.edges[-1])
+        coefficients, jacobian, *_ = jax.vmap(chain, (0, None))(x, zeros)
+        given = dict(zip(channels.fixed, [*chain(x[0], zeros)[5:], *columns], strict=True))
+        others = channels.row.inputs[len(channels.sources) :]
+        inputs = [e for slot in others for e in elements(given[slot], slot in form.row_axes)]
+        values = [coefficients[:, s] @ design.T for s, design in zip(spans, designs, strict=True)]
+        results = on_columns(plan.row, *values, *(jnp.reshape(e, (1, -1)) for e in inputs))
+        term, *rest = (jnp.where(weights != 0, weights * result, 0.0) for result in results)
+        slopes = jnp.concatenate([a @ b for a, b in zip(rest, designs, strict=False)], axis=1)
+        blocks = {}
+        for (i, j), entry, product in zip(crossings, rest[len(designs) :], products, strict=True):
+            own = (entry @ product).reshape(len(weights), designs[i].shape[1], -1)
+            blocks[j, i], blocks[i, j] = own.swapaxes(1, 2), own
+        each = range(len(designs))
+        matrix = jnp.block([[blocks[i, j] for j in each] for i in each])
+        scalar, gradient, hessian = jax.vmap(chain)(x, slopes)[2:5]
+        hessian += jacobian.swapaxes(1, 2) @ matrix @ jacobian
+        return term @ ones + scalar, gradient, hessian
+
+    return with_lanes_last(derivatives)

@@ -1,0 +1,61 @@
+"""The general path: the whole data in one call. It needs no proof and is always right."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlejax.compile.derivatives import Parts
+from mlejax.compile.kernels import Kernels, operations, widen, widest
+from mlejax.objective.interface import Objective
+from mlejax.trace.likelihood import Likelihood
+from mlejax.trace.terms import Terms
+
+
+def whole_parts(terms: Terms, x: jax.Array, *arrays: Any) -> Parts:
+    """The summand of the whole data. One more array than the program takes is the weights."""
+    count = len(terms.program.inputs) - 1
+    results = terms.program(x, *map(widen, arrays[:count]))
+    rows = [sample.sum(tuple(range(1, sample.ndim))) for sample in results[: terms.samples]]
+    scalar = sum(results[terms.samples :], jnp.zeros(()))
+    return Parts(jnp.concatenate([*rows, jnp.zeros(0)]), (*arrays[count:], None)[0], scalar)
+
+
+def whole_kernels(likelihood: Likelihood, platform: str, repeats: float = 1) -> Kernels:
+    terms = likelihood.terms
+    key = None if likelihood.has_own_rules else ("whole", terms.program.key, terms.samples)
+    cost = max(1, operations(terms.program)) * (1 + likelihood.size) * repeats
+    # With few parameters no matrix product gains from taking directions together, and on
+    # many rows the huge temporaries cost more in page faults than the arithmetic does.
+    width = widest(terms.program) * (8 if likelihood.size <= 10 else 1)
+    return Kernels(partial(whole_parts, terms), key, width, cost, platform)
+
+
+class WholeObjective(Objective):
+    def __init__(self, likelihood: Likelihood, weights: np.ndarray | None, device: Any) -> None:
+        self.rows = max(1, sum(shape[0] for shape in likelihood.terms.shapes))
+        arrays = (*likelihood.arrays, *([] if weights is None else [weights]))
+        # An array that is spread over devices stays so, and the compiler divides the work.
+        spread = [isinstance(a, jax.Array) and len(a.sharding.device_set) > 1 for a in arrays]
+        self.arrays = arrays if any(spread) else jax.device_put(arrays, device)
+        self.platform = device.platform
+        self.kernels = whole_kernels(likelihood, self.platform)
+        self.cost = self.kernels.cost
+
+    def sums(
+        self,
+        kind: str,
+        x: np.ndarray,
+        datasets: np.ndarray,
+        basis: np.ndarray | None,
+        absorb_zeros: bool,
+    ) -> np.ndarray:
+        bases = [None] * len(x) if basis is None else basis
+        calls = zip(x, bases, strict=True)
+        return np.array([self.kernels(kind, absorb_zeros, *call, *self.arrays) for call in calls])
+
+    def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
+        yield np.asarray(self.kernels("terms", False, x, None, *self.arrays))

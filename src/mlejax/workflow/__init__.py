@@ -1,1 +1,0 @@
-"""Running the stages in order, for one dataset or for many."""
