@@ -4,11 +4,13 @@ import jax
 
 from mlejax import stats
 from mlejax.caching import cache_compilations
-from mlejax.data import shared, stream
+from mlejax.data.sources import stream
+from mlejax.data.table import shared
 from mlejax.decorator import Model, model
 from mlejax.diagnose.messages import Problem
 from mlejax.errors import FitWarning, InputError
 from mlejax.fitting.cov_options import cluster, hac, robust, survey
+from mlejax.latent.integration import RandomEffect
 from mlejax.parameters.declarations import (
     bounded,
     coefficients,
@@ -22,10 +24,9 @@ from mlejax.parameters.declarations import (
 )
 from mlejax.report.comparing import compare, lr_test, vuong_test
 from mlejax.report.estimate_plots import plot_coefficients
-from mlejax.report.fit import Fit
+from mlejax.report.fit import Fit, MixedFit
 from mlejax.report.fits import Fits
 from mlejax.report.loading import load
-from mlejax.report.mixed import MixedFit, RandomEffect
 
 jax.config.update("jax_enable_x64", True)
 

@@ -3,34 +3,37 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
+from mlejax.arrays import PyTree
 from mlejax.errors import FitWarning, InputError
-from mlejax.fitting import traced as estimator
-from mlejax.parameters.specification import specify
+from mlejax.fitting.prepare import prepare
+from mlejax.fitting.traced import traced_maximum
+from mlejax.parameters.specification import Function, specify
 from mlejax.pickling import PicklableModel
 from mlejax.report.fit import Fit
 from mlejax.report.fits import Fits
-from mlejax.workflow import many, mixed, single
+
+Result = TypeVar("Result", Fit, Fits)
 
 
 class Model(PicklableModel):
     """A log-likelihood with declared parameters. It can still be called like its function."""
 
-    def __init__(self, function: Callable[..., Any], declared: dict[str, Any]) -> None:
-        self._spec = specify(function, declared)
+    def __init__(self, function: Function, declared: dict[str, PyTree]) -> None:
+        self.spec = specify(function, declared)
         functools.update_wrapper(self, function, updated=())
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._spec.function(*arguments, **keywords)
+    def __call__(self, *arguments: PyTree, **keywords: PyTree) -> PyTree:
+        return self.spec.function(*arguments, **keywords)
 
     def __repr__(self) -> str:
         parameters, data = (
-            ", ".join(names) for names in (self._spec.declared, self._spec.data_arguments)
+            ", ".join(names) for names in (self.spec.declared, self.spec.data_arguments)
         )
-        return f"<mlejax model {self._spec.title}: parameters {parameters}; data {data or 'none'}>"
+        return f"<mlejax model {self.spec.title}: parameters {parameters}; data {data or 'none'}>"
 
-    def fit(self, data: Any = None, /, **keywords: Any) -> Fit:
+    def fit(self, data: PyTree = None, /, **keywords: PyTree) -> Fit:
         """Maximise the likelihood on one dataset.
 
         `data` is a mapping, a pandas, Polars or Arrow table, or a `stream`; its columns are
@@ -71,13 +74,9 @@ class Model(PicklableModel):
         Raises `InputError` for a faulty function, table or option. Issues one `FitWarning`
         if the result has `problems`.
         """
-        run = mixed.fit if mixed.is_needed(self._spec, keywords) else single.fit
-        fit = run(self._spec, data, keywords)
-        if notice := fit.notice():
-            warnings.warn(notice, FitWarning, stacklevel=2)
-        return fit
+        return _announced(Fit.of(prepare(self.spec, data, keywords, "fit")))
 
-    def fit_many(self, data: Any = None, /, by: Any = None, **keywords: Any) -> Fits:
+    def fit_many(self, data: PyTree = None, /, by: PyTree = None, **keywords: PyTree) -> Fits:
         """Fit each of many datasets, as one batch.
 
         The datasets come as arrays with a leading dataset axis, as lists of arrays of unequal
@@ -86,24 +85,25 @@ class Model(PicklableModel):
         a `start` or `fix` value with one more axis than its parameter has an entry for each
         dataset. A dataset that cannot be fitted gets a `status` and disturbs no other.
         """
-        mixed.refuse(self._spec, keywords, "fit_many")
-        fits = many.fit_many(self._spec, data, by, keywords)
-        if notice := fits.notice():
-            warnings.warn(notice, FitWarning, stacklevel=2)
-        return fits
+        return _announced(Fits.of(prepare(self.spec, data, keywords, "fit_many", by)))
 
-    def estimate(self, data: Any = None, /, **keywords: Any) -> dict[str, Any]:
+    def estimate(self, data: PyTree = None, /, **keywords: PyTree) -> dict[str, PyTree]:
         """The estimates as a pure JAX function of the data, for use under `jit`, `vmap` and `grad`.
 
         Derivatives in the data come from the implicit function theorem. The result is NaN
         unless Newton's method reaches a regular maximum; `fit` says why. Of the options it
         takes `start`, `fix`, the weights, `missing`, `max_iter` and `tol`.
         """
-        mixed.refuse(self._spec, keywords, "estimate")
-        return estimator.estimate(self._spec, data, keywords)
+        return traced_maximum(prepare(self.spec, data, keywords, "estimate"))
 
 
-def model(*misplaced: Any, **parameters: Any) -> Callable[[Callable[..., Any]], Model]:
+def _announced(result: Result) -> Result:
+    if notice := result.notice():
+        warnings.warn(notice, FitWarning, stacklevel=3)
+    return result
+
+
+def model(*misplaced: PyTree, **parameters: PyTree) -> Callable[[Function], Model]:
     """Declare the parameters of a log-likelihood. Its other arguments are data.
 
     Each declaration is a starting value, a constraint such as `positive()`, `coefficients`

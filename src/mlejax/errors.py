@@ -1,7 +1,8 @@
 """The exception and the warning that users meet, and the phrases their messages share."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -30,3 +31,15 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     by_folded = {option.strip().casefold(): option for option in known}
     close = difflib.get_close_matches(name.strip().casefold(), by_folded, n=1)
     return f" Did you mean {by_folded[close[0]]!r}?" if close else ""
+
+
+@contextmanager
+def reading(what: str, advice: str = "") -> Iterator[None]:
+    """Report whatever a table library raises as a fault in `what`."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).strip()}"
+        raise InputError(f"Cannot read {what}. {advice} {cause}".replace(".  ", ". ", 1)) from error

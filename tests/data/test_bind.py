@@ -13,7 +13,11 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from mlejax.data import Request, bind, require_finite, shared, widened
+from mlejax.data.records import Request
+from mlejax.data.single import bind
+from mlejax.data.finite import require_finite
+from mlejax.data.table import shared
+from mlejax.data.column import widened
 from mlejax.errors import InputError
 
 TABLE = {"y": [1.0, 2.0, 4.0, 8.0], "âge (y)": [3, 1, 2, 5], "g": ["b", "a", "c", "a"]}

@@ -7,7 +7,12 @@ import polars as pl
 import pytest
 from numpy.testing import assert_array_equal
 
-from mlejax.data import Ragged, Request, bind_many, shared, unusable, why_bad
+from mlejax.data.records import Ragged
+from mlejax.data.records import Request
+from mlejax.data.many import bind_many
+from mlejax.data.table import shared
+from mlejax.data.datasets import unusable
+from mlejax.data.datasets import why_bad
 from mlejax.errors import InputError
 
 NAN = np.nan

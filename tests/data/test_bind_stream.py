@@ -11,7 +11,10 @@ import pyarrow.dataset
 import pytest
 from numpy.testing import assert_array_equal
 
-from mlejax.data import Request, bind_stream, shared, stream
+from mlejax.data.records import Request
+from mlejax.data.streamed import bind_stream
+from mlejax.data.table import shared
+from mlejax.data.sources import stream
 from mlejax.errors import InputError
 
 TABLE = pd.DataFrame({"x": np.arange(9.0), "g": list("ccccbbaac"), "k": [3] * 6 + [1, 2, 2]})

@@ -17,7 +17,7 @@ from mlejax.compile.cache import (
     signature,
 )
 from mlejax.compile.derivatives import Summand, traced_derivatives
-from mlejax.data import widened
+from mlejax.data.column import widened
 from mlejax.trace.program import Program, bodies, flatten
 
 HEAVY = 2e7  # above this cost, more compilation pays for itself

@@ -1,4 +1,4 @@
-"""Recutting a stream into chunks of one size and type, whatever its source hands out.
+"""Recutting a stream into chunks of one size, whatever its source hands out.
 
 Kernels have fixed shapes, so otherwise small chunks would be mostly padding, and each new size
 would compile again.
@@ -7,14 +7,12 @@ would compile again.
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
 
-from mlejax.arrays import aligned_empty
-from mlejax.data import Dataset, widened
-from mlejax.fitting.checks import row_count
+from mlejax.arrays import PyTree, aligned_empty
+from mlejax.data.records import Dataset
 
 _CHUNK_VALUES = 2**22
 _MOST_ROWS = 2**18
@@ -33,7 +31,7 @@ def recut(chunks: Iterable[Dataset], rows: int) -> Iterator[Dataset]:
         arrays, structure = jax.tree.flatten(_with_rows(chunk))
         first, length = 0, len(arrays[0])
         while first < length:
-            room = room or [aligned_empty((rows, *a.shape[1:]), widened(a.dtype)) for a in arrays]
+            room = room or [aligned_empty((rows, *a.shape[1:]), a.dtype) for a in arrays]
             count = min(rows - filled, length - first)
             for target, array in zip(room, arrays, strict=True):
                 target[filled : filled + count] = array[first : first + count]
@@ -45,17 +43,19 @@ def recut(chunks: Iterable[Dataset], rows: int) -> Iterator[Dataset]:
         yield _refilled(chunk, *jax.tree.unflatten(structure, [a[:filled] for a in room]))
 
 
-def _with_rows(chunk: Dataset) -> tuple[dict[str, Any], np.ndarray | None, np.ndarray]:
+def _with_rows(chunk: Dataset) -> tuple[dict[str, PyTree], np.ndarray | None, np.ndarray]:
     """The arguments that come from the stream, the weights, and the rows' positions."""
     own = {
         name: tree
         for name, tree in chunk.unshared.items()
         if any(np.ndim(leaf) for leaf in jax.tree.leaves(tree))
     }
-    kept = np.arange(row_count(chunk)) if chunk.kept is None else chunk.kept
+    kept = np.arange(chunk.rows) if chunk.kept is None else chunk.kept
     return own, chunk.weights, chunk.offset + kept
 
 
-def _refilled(chunk: Dataset, own: dict[str, Any], weights: Any, positions: np.ndarray) -> Dataset:
+def _refilled(
+    chunk: Dataset, own: dict[str, PyTree], weights: np.ndarray | None, positions: np.ndarray
+) -> Dataset:
     arguments = chunk.arguments | own
     return replace(chunk, arguments=arguments, weights=weights, kept=positions, offset=0)

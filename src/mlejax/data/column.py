@@ -1,16 +1,31 @@
 """One array of data on its way in, with what is known of its gaps and labels."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from enum import StrEnum
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
+from numpy.typing import DTypeLike
 
-from mlejax.errors import InputError
+from mlejax.arrays import Array
+from mlejax.errors import InputError, listing
+
+Levels = tuple[Hashable, ...]  # a column's labels, in the order of their codes
 
 
-def widened(dtype: Any) -> np.dtype:
+class Content(StrEnum):
+    NUMBER = "number"
+    TEXT = "text"
+    DATE = "date"
+    CATEGORICAL = "categorical"
+    ORDERED = "an ordered categorical"
+
+
+def widened(dtype: DTypeLike) -> np.dtype:
     """The type in which stored values reach the function: float64, int64 or bool."""
     kind = np.dtype(dtype).kind
     return np.dtype(bool if kind == "b" else np.int64 if kind in "iu" else np.float64)
@@ -21,14 +36,25 @@ class Column:
     """Nulls are held in a mask, so that integers are still integers once those rows are gone."""
 
     name: str  # as messages call it: "column 'age'"
-    values: Any  # numbers, or positions in `levels`
+    values: Array  # numbers, or positions in `levels`
     nulls: np.ndarray | None = None
-    levels: tuple = ()
-    kind: str = "number"  # or "text", "categorical", "date"
+    levels: Levels = ()
+    kind: Content = Content.NUMBER
     labels: tuple[str, ...] | None = None  # of a matrix's columns
     offsets: np.ndarray | None = None  # where each dataset starts, if several are joined
 
-    def take(self, rows: Any) -> "Column":
+    @property
+    def is_numeric(self) -> bool:
+        return self.kind == Content.NUMBER
+
+    def as_numbers(self) -> "Column":
+        """A categorical of numbers as those numbers. Any other column stays as it is."""
+        if not are_numbers(self.levels):
+            return self
+        values = np.array(self.levels)[self.values]
+        return replace(self, values=values, levels=(), kind=Content.NUMBER)
+
+    def take(self, rows: np.ndarray | slice | int) -> "Column":
         nulls = None if self.nulls is None else self.nulls[rows]
         return replace(self, values=self.values[rows], nulls=nulls)
 
@@ -43,17 +69,17 @@ class Column:
             gaps |= self.nulls
         return np.asarray(gaps.any(axis=tuple(range(1, gaps.ndim))))
 
-    def filled(self) -> Any:
+    def filled(self) -> Array:
         """The values, as float64 with NaN if any is null."""
         if self.nulls is None or not self.nulls.any():
             return self.values
         return np.where(self.nulls, np.nan, self.values.astype(np.float64, copy=False))
 
-    def used_levels(self) -> tuple:
+    def used_levels(self) -> Levels:
         codes = self.values.ravel() if self.nulls is None else self.values[~self.nulls]
         return tuple(self.levels[code] for code in np.flatnonzero(np.bincount(codes)))
 
-    def recoded(self, levels: tuple) -> "Column":
+    def recoded(self, levels: Levels) -> "Column":
         """The same labels as positions in `levels`, which holds all that are used."""
         if levels == self.levels:
             return self
@@ -62,15 +88,51 @@ class Column:
         return replace(self, values=codes[self.values], levels=levels)
 
 
+def are_numbers(levels: Levels) -> bool:
+    return bool(levels) and all(isinstance(level, int | float | np.number) for level in levels)
+
+
+def merged_levels(parts: Iterable[Levels], kind: Content, name: str) -> Levels:
+    """The labels of all `parts`, in an order that keeps that of each where it has one."""
+    lists = list(dict.fromkeys(parts))
+    labels = dict.fromkeys(label for own in lists for label in own)
+    if kind in (Content.CATEGORICAL, Content.ORDERED):
+        graph = TopologicalSorter[Hashable](dict.fromkeys(labels, ()))
+        for own in lists:
+            for before, after in pairwise(own):
+                graph.add(after, before)
+        order: list[Hashable] = []
+        with suppress(CycleError):
+            graph.prepare()
+            while len(ready := graph.get_ready()) == 1:
+                order += ready
+                graph.done(*ready)
+        if len(order) == len(labels):
+            return tuple(order)
+    if kind == Content.ORDERED and not are_numbers(tuple(labels)):
+        raise InputError(
+            f"The categories of {name} are listed as {listing([list(own) for own in lists], 3)}, "
+            "which leaves their order open. Give every part the same list of categories."
+        )
+    return in_order(labels, name)
+
+
+def in_order(labels: Iterable[Hashable], name: str) -> Levels:
+    try:
+        return tuple(sorted(labels))  # type: ignore[type-var]
+    except TypeError as error:
+        raise InputError(f"The labels of {name} are of different types: {error}.") from None
+
+
 def concatenate(parts: Sequence[Column]) -> Column:
     """The rows of `parts`, one after another. Parts with no value have no say in the type."""
     typed = [p for p in parts if p.values.size and (p.nulls is None or not p.nulls.all())]
     typed = typed or [parts[0]]
     first = typed[0]
-    if len({(p.kind == "number", p.values.shape[1:], p.labels) for p in typed}) > 1:
+    if len({(p.is_numeric, p.values.shape[1:], p.labels) for p in typed}) > 1:
         raise InputError(f"The parts of {first.name} differ in their type or their columns.")
     if any(p.levels != first.levels for p in typed):
-        levels = tuple(sorted({level for p in typed for level in p.levels}))
+        levels = merged_levels([p.levels for p in typed], first.kind, first.name)
         parts = [p.recoded(levels) if p.levels else p for p in parts]
         first = replace(first, levels=levels)
     parts = [p for p in parts if len(p.values)] or [first]

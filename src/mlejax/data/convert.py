@@ -1,30 +1,41 @@
 """From arrays, lists and the series of table libraries to `Column`."""
 
 import datetime
+from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import narwhals as nw
 import numpy as np
 from narwhals import dependencies as installed
 
-from mlejax.data.column import Column
-from mlejax.errors import InputError
+from mlejax.arrays import Array, PyTree
+from mlejax.data.column import Column, Content, in_order
+from mlejax.errors import InputError, reading
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
 
 _NUMBERS = (Real, Decimal, np.bool_)
 _DATES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 _WIDEST = {"b": bool, "i": np.int64, "u": np.uint64, "f": np.float64}
 
 
-def to_column(value: Any, name: str) -> Column:
+def to_column(value: object, name: str) -> Column:
     """`value` as numbers or coded labels. Numeric arrays are neither copied nor read."""
-    if isinstance(value, np.ndarray | jax.Array):
-        return _from_array(value, name)
     if isinstance(value, Column):
         return value
+    with reading(name):
+        return _converted(value, name)
+
+
+def _converted(value: PyTree, name: str) -> Column:
+    if isinstance(value, np.ndarray | jax.Array):
+        return _from_array(value, name)
     if isinstance(value, list | tuple | range):
         return _from_list(value, name)
     if isinstance(value, (*_NUMBERS, *_DATES)):
@@ -43,14 +54,14 @@ def to_column(value: Any, name: str) -> Column:
     raise _unsupported(value, name)
 
 
-def _unsupported(value: Any, name: str) -> InputError:
+def _unsupported(value: object, name: str) -> InputError:
     return InputError(
         f"Cannot use the {type(value).__name__} in {name} as data. Give real numbers, booleans or "
         "labels, in a dense array, a list or a table column."
     )
 
 
-def _from_array(array: Any, name: str) -> Column:
+def _from_array(array: Array, name: str) -> Column:
     if isinstance(array, np.ndarray) and type(array) is not np.ndarray:
         if np.ma.is_masked(array):
             rows, nulls = np.ma.getdata(array).ravel(), np.ma.getmaskarray(array)
@@ -83,7 +94,7 @@ def _too_large(name: str) -> InputError:
     return InputError(f"An integer in {name} is too large for int64. Convert it to float.")
 
 
-def _from_list(items: Any, name: str) -> Column:
+def _from_list(items: Sequence[object], name: str) -> Column:
     try:
         array = np.asarray(items)
     except ValueError:
@@ -92,13 +103,13 @@ def _from_list(items: Any, name: str) -> Column:
     return _from_array(np.array(items, object) if array.dtype.kind in "US" else array, name)
 
 
-def _from_pandas(series: Any, name: str) -> Column:
+def _from_pandas(series: "pandas.Series", name: str) -> Column:
     dtype = series.dtype
     if isinstance(dtype, np.dtype) and dtype.kind != "O":
         return _from_array(series.to_numpy(), name)
     if dtype.name == "category":
         codes = series.array.codes.astype(np.int64)
-        return _from_distinct(dtype.categories.tolist(), codes, name, categorical=True)
+        return _from_distinct(dtype.categories.tolist(), codes, name, _categorical(dtype.ordered))
     if dtype.kind in _WIDEST:
         values = series.to_numpy(_WIDEST[dtype.kind], na_value=_WIDEST[dtype.kind](0))
         return replace(_from_array(values, name), nulls=np.asarray(series.isna()))
@@ -108,14 +119,16 @@ def _from_pandas(series: Any, name: str) -> Column:
     return _from_distinct(distinct.tolist(), codes, name)
 
 
-def _from_arrow(array: Any, name: str) -> Column:
+def _from_arrow(array: "pyarrow.Array", name: str) -> Column:
     arrow = installed.get_pyarrow()
     chunks = arrow.chunked_array([array]) if isinstance(array, arrow.Array) else array
     if not arrow.types.is_dictionary(chunks.type):
         return _from_series(nw.from_native(chunks, series_only=True), name)
     array = chunks.unify_dictionaries().combine_chunks()
     codes = array.indices.cast("int64").fill_null(-1).to_numpy()
-    return _from_distinct(array.dictionary.to_pylist(), codes, name, categorical=True)
+    return _from_distinct(
+        array.dictionary.to_pylist(), codes, name, _categorical(array.type.ordered)
+    )
 
 
 def _from_series(series: nw.Series, name: str) -> Column:
@@ -136,11 +149,16 @@ def _from_series(series: nw.Series, name: str) -> Column:
     if dtype == nw.Categorical:  # Polars keeps no order of its own for these
         distinct.sort()
     codes = text.replace_strict(distinct, list(range(len(distinct))), return_dtype=nw.Int64)
-    return _from_distinct(distinct, codes.fill_null(-1).to_numpy(), name, dtype != nw.String)
+    kind = None if dtype == nw.String else _categorical(dtype == nw.Enum)
+    return _from_distinct(distinct, codes.fill_null(-1).to_numpy(), name, kind)
+
+
+def _categorical(is_ordered: bool) -> Content:
+    return Content.ORDERED if is_ordered else Content.CATEGORICAL
 
 
 def _from_objects(items: list, name: str) -> Column:
-    seen: dict[Any, int] = {}
+    seen: dict[object, int] = {}
     try:
         codes = np.fromiter((seen.setdefault(item, len(seen)) for item in items), np.int64)
     except TypeError:
@@ -148,7 +166,9 @@ def _from_objects(items: list, name: str) -> Column:
     return _from_distinct(list(seen), codes, name)
 
 
-def _from_distinct(items: list, codes: np.ndarray, name: str, categorical: bool = False) -> Column:
+def _from_distinct(
+    items: list, codes: np.ndarray, name: str, kind: Content | None = None
+) -> Column:
     """The column whose rows are ``items[codes]``, where -1 is a null."""
     items = [item.decode(errors="replace") if isinstance(item, bytes) else item for item in items]
     order = [i for i, item in enumerate(items) if not _is_missing(item)]
@@ -160,25 +180,32 @@ def _from_distinct(items: list, codes: np.ndarray, name: str, categorical: bool 
             f"other values, such as {items[other]!r}, in {name}. Convert it to numbers, with NaN "
             "for missing values, or all to text if these are labels."
         )
-    if categorical:
-        kind = "categorical"
-    elif all(isinstance(items[i], _NUMBERS) and not isinstance(items[i], _DATES) for i in order):
-        kind = "number"
-    elif any(is_text) or all(isinstance(items[i], _DATES) for i in order):
-        kind = "text" if any(is_text) else "date"
-        order.sort(key=items.__getitem__)
-    else:
-        raise _unsupported(
-            next(items[i] for i in order if not isinstance(items[i], _NUMBERS)), name
-        )
+    if kind is None:
+        kind = _content_of([items[i] for i in order], name)
+        if kind != Content.NUMBER:
+            place = {items[i]: i for i in order}
+            order = [place[label] for label in in_order(place, name)]
     present = tuple(items[i] for i in order)
-    if kind == "number":
+    if kind == Content.NUMBER:
         distinct = Column(name, _numbers(present, name))
     else:
         distinct = Column(name, np.arange(len(present)), levels=present, kind=kind)
     position = np.full(len(items) + 1, -1)
     position[order] = np.arange(len(order))
     return _spread(distinct, position[codes])
+
+
+def _content_of(items: list, name: str) -> Content:
+    def is_date(item: object) -> bool:
+        return isinstance(item, _DATES) or type(item).__name__ == "Period"
+
+    if all(isinstance(item, _NUMBERS) and not is_date(item) for item in items):
+        return Content.NUMBER
+    if isinstance(items[0], str):
+        return Content.TEXT
+    if all(map(is_date, items)):
+        return Content.DATE
+    raise _unsupported(next((x for x in items if not isinstance(x, _NUMBERS)), items[0]), name)
 
 
 def _spread(column: Column, rows: np.ndarray) -> Column:
@@ -200,7 +227,7 @@ def _numbers(items: tuple, name: str) -> np.ndarray:
     return np.array(items, bool if all(isinstance(x, bool | np.bool_) for x in items) else np.int64)
 
 
-def _is_missing(item: Any) -> bool:
+def _is_missing(item: object) -> bool:
     if isinstance(item, str):
         return not item.strip()
     return item is None or type(item).__name__ == "NAType" or bool(item != item)

@@ -1,12 +1,12 @@
 """Which observations a fit used, so that two fits can be checked for being comparable."""
 
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
+
+from mlejax.arrays import Array
 
 
 class Digest(NamedTuple):
@@ -17,11 +17,7 @@ class Digest(NamedTuple):
     kept: int | None = None
     weights: int | None = None
     reml_design: int | None = None
-
-    @property
-    def digest(self) -> "Digest":
-        """So that it can stand in for its `Sample`."""
-        return self
+    outcomes: Mapping[str, int] | None = None  # those of `data` that are not covariates
 
     def difference(self, other: "Digest") -> str:
         """How the observations differ from those of `other`; empty if nothing shows it."""
@@ -36,6 +32,11 @@ class Digest(NamedTuple):
             return "different rows were dropped"
         if self.data and other.data and set(self.data).isdisjoint(other.data):
             return "their rows hold different data"
+        if self.outcomes and other.outcomes:
+            ours, theirs = self.outcomes, other.outcomes
+            changed = [k for k in ours if k in theirs and ours[k] not in theirs.values()]
+            if changed or set(ours.values()).isdisjoint(theirs.values()):
+                return f"their outcome {(changed or list(ours))[0]!r} holds different data"
         # A dataset of a large loaded batch is known to have weights, but not which.
         is_unknown = any(own.weight_kind and own.weights is None for own in (self, other))
         is_excused = is_unknown and self.weight_kind == other.weight_kind
@@ -43,34 +44,35 @@ class Digest(NamedTuple):
         return "" if is_same else "their rows have different weights"
 
 
-@dataclass(frozen=True, eq=False)
-class Sample:
-    arrays: tuple[Any, ...]  # that hold the observations
-    kept: np.ndarray | None  # the rows left after dropping, if any were dropped
-    weights: np.ndarray | None
-    weight_kind: str | None
-    reml_design: int | None = None  # REML's observations are the residuals from one design
+class Checksums(NamedTuple):
+    """Of the weights, and of the arrays with fewest axes by their labels. Those of parts add up."""
 
-    @cached_property
-    def digest(self) -> Digest:
-        kept = None if self.kept is None else zlib.crc32(np.asarray(self.kept, "<i8").tobytes())
-        whole = digest_of_parts([self.checksums()], self.weight_kind)
-        return whole._replace(kept=kept, reml_design=self.reml_design)
+    weights: int
+    arrays: dict[str, int]
 
-    def checksums(self) -> list[int]:
-        """Of any weights (else 0), then of each array with fewest axes. Those of parts add up."""
-        fewest = min((array.ndim for array in self.arrays), default=0)
-        data = [checksum(array) for array in self.arrays if array.ndim == fewest]
-        return [0 if self.weights is None else checksum(self.weights), *data]
+    @classmethod
+    def of(cls, arrays: Mapping[str, Array], weights: Array | None) -> "Checksums":
+        fewest = min((array.ndim for array in arrays.values()), default=0)
+        sums = {label: checksum(array) for label, array in arrays.items() if array.ndim == fewest}
+        return cls(0 if weights is None else checksum(weights), sums)
+
+    def plus(self, other: "Checksums") -> "Checksums":
+        sums = {k: (own + self.arrays.get(k, 0)) % 2**64 for k, own in other.arrays.items()}
+        return Checksums((self.weights + other.weights) % 2**64, sums)
+
+    def digest(
+        self, weight_kind: str | None, kept: np.ndarray | None, outcomes: Collection[str]
+    ) -> Digest:
+        return Digest(
+            weight_kind,
+            sorted(set(self.arrays.values())),
+            None if kept is None else zlib.crc32(np.asarray(kept, "<i8").tobytes()),
+            self.weights if weight_kind else None,
+            outcomes={label: own for label, own in self.arrays.items() if label in outcomes},
+        )
 
 
-def digest_of_parts(parts: Sequence[Sequence[int]], weight_kind: str | None) -> Digest:
-    """From the `checksums` of each part of a sample, however it was cut."""
-    weights, *data = (sum(own) % 2**64 for own in zip(*parts, strict=True))
-    return Digest(weight_kind, sorted(set(data)), weights=weights if weight_kind else None)
-
-
-def checksum(array: Any) -> int:
+def checksum(array: Array) -> int:
     """A number that depends on the values, but not on their order or their stored type."""
     step = max(1, 2**20 * len(array) // max(1, array.size))
     total = 0

@@ -1,12 +1,13 @@
 """Finding and naming missing and infinite values."""
 
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.data.records import Dataset
 from mlejax.errors import InputError, row_listing
 
@@ -22,12 +23,12 @@ _ADVICE = {
 }
 
 
-def nonfinite_rows(array: Any) -> np.ndarray:
+def nonfinite_rows(array: Array) -> np.ndarray:
     """The positions along the first axis that hold NaN or infinity, found a block at a time."""
     found = [np.empty(0, np.int64)]
     if array.dtype.kind in "biu":
         return found[0]
-    xp: Any = jnp if isinstance(array, jax.Array) else np
+    xp: ModuleType = jnp if isinstance(array, jax.Array) else np
     array = xp.atleast_1d(array)
     step = max(1, _BLOCK_VALUES * len(array) // max(1, array.size))
     if xp is jnp and _all_finite(array):
@@ -49,7 +50,7 @@ def require_finite(dataset: Dataset) -> None:
     findings: dict[str, str] = {}
     for where, values, rows, nan_word in _suspects(dataset):
         block = np.asarray(values).reshape(len(rows), -1)
-        numbers = dataset.offset + (rows if dataset.kept is None else dataset.kept[rows])
+        numbers = dataset.locate(rows)
         for word, flags in (nan_word, np.isnan(block)), ("infinite", np.isinf(block)):
             if count := int(flags.sum()):
                 amount = f"{count:,} {word} value{'s' * (count > 1)}"
@@ -63,7 +64,7 @@ def require_finite(dataset: Dataset) -> None:
         raise InputError("\n".join([*findings, *advice]))
 
 
-def _suspects(dataset: Dataset) -> Iterator[tuple[str, Any, np.ndarray, str]]:
+def _suspects(dataset: Dataset) -> Iterator[tuple[str, Array, np.ndarray, str]]:
     """Each faulty array or matrix column: its name, faulty values, rows, and word for NaN."""
     for name, tree in dataset.arguments.items():
         for path, array in jax.tree.leaves_with_path(None if name in dataset.shared else tree):

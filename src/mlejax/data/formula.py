@@ -2,32 +2,49 @@
 
 import ast
 import builtins
+import math
 import re
 import threading
 import warnings
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mlejax.data.column import Column, require_aligned, widened
-from mlejax.errors import InputError
+from mlejax.data.learnt import Learnt, learnt_from, syntax_of
+from mlejax.errors import InputError, listing
+
+if TYPE_CHECKING:
+    import formulaic
+    from formulaic import ModelMatrix, ModelSpec
+    from formulaic.parser.types import Factor, Term
+    from pandas import DataFrame
 
 _ROWWISE = {"C", "I", "Q", "Treatment", "Sum", "Helmert", "Diff", "Poly", "where", "clip", "round"}
+_REMEMBERING = {"center", "scale", "standardize", "poly", "bs", "cr", "cs", "cc"}  # their state
+_LAGS = ("lag", "shift", "diff", "fillna")
+_MOST_COLUMNS = 10_000
+_MOST_VALUES = 2**31  # in a design matrix of more than `_MANY_LEVELS` columns: 17 GB
+_MANY_LEVELS = 1000
 
 
 @dataclass(frozen=True)
 class Formula:
     text: str
-    parsed: Any
+    parsed: "formulaic.Formula"
     variables: tuple[str, ...]  # the table's columns that it reads
     declared: frozenset[str]  # those inside C(...)
-    calls: frozenset[str]  # the functions that it calls
+    calls: frozenset[str]  # its functions, methods and subscripts
+    compared: frozenset[str]  # the columns in comparisons
     # The rest is known once it has met data.
-    spec: Any = None  # levels and the state of transforms, for new data
-    stand_ins: dict[str, Any] = field(default_factory=dict)  # a valid value of each variable
+    spec: "ModelSpec | None" = None  # levels and the state of transforms, for new data
+    learnt: Learnt = field(default_factory=Learnt)  # values such as ``age.mean()``
+    reads_other_rows: bool = False  # even with those fixed, as a rank or a group's mean does
+    reads_order: bool = False  # as a lag does
+    stand_ins: dict[str, object] = field(default_factory=dict)  # a valid value of each variable
     gaps: tuple[tuple[str, ...], ...] = ()  # per matrix column, its variables with missing values
 
 
@@ -44,7 +61,9 @@ def parse(text: str, argument: str, names: Container[str]) -> Formula:
     import formulaic
 
     try:
-        parsed: Any = formulaic.Formula(terms, _parser=formulaic.parser.DefaultFormulaParser())
+        # Formulaic would read a column called `1` as the intercept.
+        terms = re.sub(r"`(\d+)`", r"Q('\1')", terms)
+        parsed = formulaic.Formula(terms, _parser=formulaic.parser.DefaultFormulaParser())
         nodes = [node for term in parsed for node in _nodes(term)]
     except (formulaic.errors.FormulaicError, SyntaxError, AttributeError) as error:
         raise InputError(
@@ -55,16 +74,25 @@ def parse(text: str, argument: str, names: Container[str]) -> Formula:
     inside = [
         n for c in calls if ast.unparse(c.func) == "C" and c.args for n in ast.walk(c.args[0])
     ]
-    functions = frozenset(ast.unparse(call.func) for call in calls)
-    variables = _variables(nodes, names)
-    return Formula(text, parsed, variables, frozenset(_variables(inside, names)), functions)
+    functions = {ast.unparse(call.func) for call in calls}
+    functions |= {ast.unparse(node) for node in nodes if _may_reach_other_rows(node)}
+    tests = [n for test in nodes if isinstance(test, ast.Compare) for n in ast.walk(test)]
+    declared, compared = (frozenset(_variables(some, names)) for some in (inside, tests))
+    return Formula(text, parsed, _variables(nodes, names), declared, frozenset(functions), compared)
 
 
-def _nodes(term: Any) -> Iterator[ast.AST]:
+def _may_reach_other_rows(node: ast.AST) -> bool:
+    """For what is not a call, as in ``x.iloc[0]``, ``x.size`` and ``x @ x``."""
+    if isinstance(node, ast.Attribute):
+        return ast.unparse(node.value).partition(".")[0] not in ("np", "contr")
+    is_product = isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult)
+    return is_product or isinstance(node, ast.Subscript)
+
+
+def _nodes(term: "Term") -> Iterator[ast.AST]:
     """The syntax of a term's factors, with every quoted or bare name written as Q("name")."""
     for factor in term.factors:
-        code = f"`{factor.expr}`" if factor.eval_method.value == "lookup" else factor.expr
-        yield from ast.walk(ast.parse(re.sub("`(.*?)`", lambda m: f"Q({m[1]!r})", code).strip()))
+        yield from ast.walk(syntax_of(factor))
 
 
 def _variables(nodes: list[ast.AST], names: Container[str]) -> tuple[str, ...]:
@@ -86,19 +114,16 @@ def design(formula: Formula, inputs: dict[str, Column]) -> tuple[Column, Formula
     """The design matrix, with NaN wherever an input is missing, and the fitted formula."""
     first = next(iter(inputs.values()))
     frame, missing, stand_ins = _frame(formula, inputs)
-    spec = formula.spec
-    if spec is None:
-        import formulaic
-
-        spec = formulaic.ModelSpec(formula=formula.parsed, na_action="ignore", output="numpy")
-        if not all(map(is_rowwise, formula.calls)):
-            # Means, scales and knots come from the rows that are complete and finite.
-            flaws = [*missing.values(), np.isinf(frame.select_dtypes("float")).any(axis=1)]
-            if (flawed := np.any(flaws, axis=0)).any():
-                state = _evaluate(formula, spec, frame[~flawed]).model_spec.transform_state
-                spec = spec.update(transform_state=state)
-    result = _evaluate(formula, spec, frame)
-    spec, labels = result.model_spec, tuple(result.model_spec.column_names)
+    if formula.spec is None:
+        formula = _fitted(formula, frame, missing)
+    result = _evaluate(formula, formula.spec, frame)
+    spec = result.model_spec
+    labels = tuple(map(formula.learnt.as_written, spec.column_names))
+    if {"1", "Intercept"} <= set(map(str, spec.formula)):
+        raise InputError(
+            f"The column 'Intercept' has the name that the formula {formula.text!r} gives its "
+            'constant. Rename the column, or begin the formula with "~ 0 +".'
+        )
     if not labels:
         raise InputError(f"The formula {formula.text!r} gives no columns. Add a term to it.")
     matrix = np.asarray(result, np.float64)
@@ -113,13 +138,103 @@ def design(formula: Formula, inputs: dict[str, Column]) -> tuple[Column, Formula
     return column, replace(formula, spec=spec, stand_ins=stand_ins, gaps=tuple(gaps))
 
 
-def is_rowwise(call: str) -> bool:
+def _fitted(formula: Formula, frame: "DataFrame", missing: dict[str, np.ndarray]) -> Formula:
+    """With all that it learns from these rows fixed, so that new rows are encoded as they are."""
+    import formulaic
+
+    _refuse_too_many_columns(formula, frame)
+    spec = formulaic.ModelSpec(formula=formula.parsed, na_action="ignore", output="numpy")
+    if not mixing_calls(formula):
+        return replace(formula, spec=spec)
+    # Means, scales and knots come from the rows that are complete and finite.
+    flaws = [*missing.values(), np.isinf(frame.select_dtypes("float")).any(axis=1)]
+    complete = frame[~np.any(flaws, axis=0)].reset_index(drop=True)
+    rewritten, learnt = learnt_from(formula.parsed, complete)
+    formula, spec = replace(formula, learnt=learnt), spec.update(formula=rewritten)
+    whole = _evaluate(formula, spec, complete)
+    formula = replace(formula, spec=spec.update(transform_state=whole.model_spec.transform_state))
+    if all(_is_rowwise(call) or call in _REMEMBERING for call in formula.calls):
+        return formula
+
+    def differs_on(rows: np.ndarray) -> bool:
+        try:
+            part = _evaluate(formula, whole.model_spec, complete.iloc[rows].reset_index(drop=True))
+        except InputError:
+            return True
+        return not np.allclose(part, np.asarray(whole)[rows], rtol=1e-9, equal_nan=True)
+
+    shuffled = np.random.default_rng(0).permutation(len(complete))
+    reads_order = differs_on(shuffled)
+    reads_others = reads_order or differs_on(shuffled[: 1 + min(len(shuffled) // 2, 20)])
+    return replace(formula, reads_order=reads_order, reads_other_rows=reads_others)
+
+
+def _refuse_too_many_columns(formula: Formula, frame: "DataFrame") -> None:
+    """Count the dummies before any are built."""
+    levels = {
+        name: len(frame[name].unique())
+        for name in formula.variables
+        if name in formula.declared or frame[name].dtype == "category"
+    }
+
+    def dummies(factor: "Factor") -> int:
+        match syntax_of(factor).body:
+            case ast.Call(ast.Name("C"), [inner, *_]) | inner:
+                names = _variables([inner], levels) if _is_name(inner) else ()
+        return levels.get(names[0], 1) if names else 1
+
+    count = sum(math.prod(map(dummies, term.factors)) for term in formula.parsed) if levels else 0
+    is_identifier = count > _MANY_LEVELS and max(levels.values()) > 0.9 * len(frame)
+    is_huge = count > _MANY_LEVELS and count * len(frame) > _MOST_VALUES
+    if count > _MOST_COLUMNS or is_identifier or is_huge:
+        name = max(levels, key=levels.__getitem__)
+        raise InputError(
+            f"The formula {formula.text!r} would make about {count:,} columns for {len(frame):,} "
+            f"rows: {name!r} has {levels[name]:,} levels. If that is an identifier, leave it out. "
+            "For an effect of each level, pass it as an argument and write effect[codes]."
+        )
+
+
+def _is_name(node: ast.AST) -> bool:
+    is_quoted = isinstance(node, ast.Call) and ast.unparse(node.func) == "Q"
+    return is_quoted or isinstance(node, ast.Name)
+
+
+def mixing_calls(formula: Formula) -> list[str]:
+    """What the formula calls that is not known to look at one row at a time."""
+    return sorted(call for call in formula.calls if not _is_rowwise(call))
+
+
+def require_formulas_within_groups(formulas: Mapping[str, Formula], use: str) -> None:
+    """A formula is built once for the whole table, so a lag would reach across `use`."""
+    for formula in formulas.values():
+        if formula.reads_order and not any("groupby" in call for call in formula.calls):
+            raise InputError(
+                f"The formula {formula.text!r} depends on the order of the rows, through "
+                f"{listing(mixing_calls(formula))}, so it would reach across the gaps that {use} "
+                "leaves between them. Compute that beforehand, and pass it as a column."
+            )
+
+
+def require_formulas_for_new_rows(formulas: Mapping[str, Formula]) -> None:
+    """A lag means the same in a new series. A rank or a group's mean would be found anew."""
+    for formula in formulas.values():
+        calls = mixing_calls(formula)
+        if formula.reads_other_rows and not all(call.endswith(_LAGS) for call in calls):
+            raise InputError(
+                f"The formula {formula.text!r} makes each row depend on the others, through "
+                f"{listing(calls)}, so it cannot be applied to other values. Compute that "
+                "beforehand, and pass it as a column."
+            )
+
+
+def _is_rowwise(call: str) -> bool:
     """Whether a function called in a formula is known to look at one row at a time."""
     name = re.sub(r"^np\.", "", call)
     return name in _ROWWISE or call.startswith("contr.") or isinstance(vars(np).get(name), np.ufunc)
 
 
-def _frame(formula: Formula, inputs: dict[str, Column]) -> tuple[Any, dict, dict]:
+def _frame(formula: Formula, inputs: dict[str, Column]) -> tuple["DataFrame", dict, dict]:
     """The inputs with stand-ins in their gaps, since formulaic codes a missing label as zeros."""
     import pandas as pd
 
@@ -135,11 +250,15 @@ def _frame(formula: Formula, inputs: dict[str, Column]) -> tuple[Any, dict, dict
             continue
         if gaps.any():
             values, missing[name] = np.where(gaps, values[np.argmin(gaps)], values), gaps
-        if column.kind != "number":
+        if not column.is_numeric:
             labels = replace(column, values=values, nulls=None)
             labels = labels.recoded(labels.used_levels())
             values = pd.Categorical.from_codes(labels.values, list(labels.levels))
         else:  # powers of integers would overflow, but as levels they should print as integers
+            if values.dtype.kind == "f" and values.itemsize < 8 and name in formula.compared:
+                # By way of their decimals, so that a stored 0.1 still equals the 0.1 in the formula.
+                distinct, codes = np.unique(values, return_inverse=True)
+                values = distinct.astype(str).astype(np.float64)[codes]
             exact = name in formula.declared or values.dtype == bool
             values = values.astype(widened(values.dtype) if exact else np.float64, copy=False)
         data[name] = values
@@ -151,22 +270,33 @@ def _frame(formula: Formula, inputs: dict[str, Column]) -> tuple[Any, dict, dict
 _filters_lock = threading.RLock()
 
 
-def _evaluate(formula: Formula, spec: Any, frame: Any, **context: Any) -> Any:
-    from formulaic.errors import DataMismatchWarning, FormulaicError
+def _evaluate(
+    formula: Formula, spec: "ModelSpec", frame: "DataFrame", **context: object
+) -> "ModelMatrix":
+    from formulaic.errors import DataMismatchWarning
 
     # A transform's NaN is reported later, with its rows.
     with _filters_lock, warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("error", DataMismatchWarning)
         try:
-            return spec.get_model_matrix(frame, context=context)
+            return spec.get_model_matrix(frame, context=formula.learnt.values | context)
         except DataMismatchWarning as warning:
-            unknown = str(warning).partition("): ")[2].partition(". They")[0]
             raise InputError(
-                f"The data has labels that are not levels of the formula {formula.text!r}: "
-                f"{unknown}. Remove those rows, or give them a known label."
-            ) from None
-        except (FormulaicError, ValueError, TypeError) as error:
+                f"The data has labels that are not levels of the formula {formula.text!r}"
+                f"{_new_labels(spec, frame)}. Remove those rows, or give them a known label."
+            ) from warning
+        except MemoryError:
+            raise
+        except Exception as error:  # a formula runs any Python
             raise InputError(f"Cannot evaluate the formula {formula.text!r}: {error}") from error
+
+
+def _new_labels(spec: "ModelSpec", frame: "DataFrame") -> str:
+    states = (state for _, state in spec.encoder_state.values())
+    known = {label for state in states for label in state.get("categories", ())}
+    columns = [frame[name].unique() for name in frame.select_dtypes(exclude="float")]
+    new = [repr(x) for own in columns for x in own.tolist() if x not in known]
+    return f": {listing(new)}" if new else ""
 
 
 def level_witnesses(formula: Formula, inputs: dict[str, Column]) -> list[np.ndarray]:
@@ -175,7 +305,7 @@ def level_witnesses(formula: Formula, inputs: dict[str, Column]) -> list[np.ndar
 
     rows = []
 
-    def record(values: Any, *args: Any, **options: Any) -> np.ndarray:
+    def record(values: object, *args: object, **options: object) -> np.ndarray:
         rows.append(np.unique(np.asarray(values), return_index=True)[1])
         return np.zeros(len(values))
 

@@ -1,36 +1,38 @@
 """Binding many datasets: stacked arrays, lists of arrays, or a long table with groups."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
-from typing import Any
 
 import jax
 import numpy as np
 
-from mlejax.data.column import Column
-from mlejax.data.datasets import Datasets, holders
-from mlejax.data.gather import Inputs, Reader, gather
-from mlejax.data.groups import Groups, group_rows
-from mlejax.data.records import Dataset, Ragged, Request, Shared
-from mlejax.data.single import ALL_DROPPED, cannot_line_up, encode
+from mlejax.arrays import PyTree
+from mlejax.data.column import Column, in_order
+from mlejax.data.datasets import Datasets, Groups, holders
+from mlejax.data.formula import require_formulas_within_groups
+from mlejax.data.gather import Inputs, gather
+from mlejax.data.grouping import Grouping, require_group_labels
+from mlejax.data.reader import Reader
+from mlejax.data.records import Dataset, Ragged, Request
+from mlejax.data.single import ALL_DROPPED, FILL_OR_DROP, cannot_line_up, encode
+from mlejax.data.table import Shared
 from mlejax.data.weights import weight_faults
 from mlejax.errors import InputError, listing
 
 _MARK_SHARED = "Mark data that is common to all datasets with mle.shared."
 
 
-def bind_many(data: Any, by: Any, request: Request) -> Datasets:
+def bind_many(reader: Reader, by: PyTree, request: Request) -> Datasets:
     """The function's data for every dataset. Faults of single datasets are flagged, not raised."""
-    reader = Reader(data, stacked=by is None)
     reader.require_rows()
     inputs, groups = _split(reader, by, request)
     count = _count(inputs) if groups is None else len(groups.keys)
-    inputs = _with_dataset_axis(inputs, count, _weights_are_shared(data, request))
+    inputs = _with_dataset_axis(inputs, count, _weights_are_shared(reader.data, request))
     kept = omitted = None
     if request.missing == "drop":
         inputs, kept, omitted = _drop_missing(inputs)
     dataset = encode(inputs)
+    if groups is not None:
+        require_formulas_within_groups(dataset.formulas, "`by`")
     bad = _bad(inputs, dataset, count)
     arguments, with_nulls = dataset.arguments, {}
     if request.missing != "keep":
@@ -41,52 +43,26 @@ def bind_many(data: Any, by: Any, request: Request) -> Datasets:
     )
     return Datasets(
         keys=np.arange(count) if groups is None else groups.keys,
-        arguments={name: arguments[name] for name in dataset.arguments},
-        shared=dataset.shared,
-        columns=dataset.columns,
-        levels=dataset.levels,
-        weights=weights,
-        weight_kind=dataset.weight_kind,
+        stacked=replace(
+            dataset,
+            arguments={name: arguments[name] for name in dataset.arguments},
+            weights=weights,
+            kept=None,
+        ),
+        groups=groups,
         bad=bad,
         dropped=kept is not None or (groups is not None and int(groups.offsets[-1]) < groups.rows),
         omitted=omitted,
         kept=kept,
-        recipes=dataset.recipes,
-        formulas=dataset.formulas,
-        whole=dataset.whole,
         with_nulls=with_nulls,
     )
 
 
-def column_reader(data: Any, by: Any, request: Request) -> Callable[[int, str], Column]:
-    """From a dataset's position and a name to its rows of that column, before any are dropped."""
-
-    @cache
-    def groups() -> Groups:
-        return group_rows(Reader(data), by, request.missing == "drop")
-
-    def read(i: int, name: str) -> Column:
-        reader = Reader(data, stacked=by is None)
-        is_shared = isinstance(data, Shared) or isinstance(reader.named(name), Shared)
-        column = reader.column(name, name, is_shared)
-        if is_shared:
-            return column
-        if by is not None:
-            order, rows = groups().order, slice(*groups().offsets[i : i + 2])
-            return column.take(rows if order is None else order[rows])
-        if column.offsets is None:
-            return column.take(i)
-        return replace(column.take(slice(*column.offsets[i : i + 2])), offsets=None)
-
-    return read
+def _weights_are_shared(data: PyTree, request: Request) -> bool:
+    return isinstance(data if isinstance(request.weights, str) else request.weights, Shared)
 
 
-def _weights_are_shared(data: Any, request: Request) -> bool:
-    given = request.sampling_weights if request.freq_weights is None else request.freq_weights
-    return isinstance(data if isinstance(given, str) else given, Shared)
-
-
-def _split(reader: Reader, by: Any, request: Request) -> tuple[Inputs, Groups | None]:
+def _split(reader: Reader, by: PyTree, request: Request) -> tuple[Inputs, Groups | None]:
     """The inputs, with bare numbers counted as shared and any long table sorted into groups."""
     inputs = gather(reader, request)
     numbers = {
@@ -106,7 +82,7 @@ def _split(reader: Reader, by: Any, request: Request) -> tuple[Inputs, Groups | 
                 "describes the rows of every dataset alike, pass mle.shared(table)."
             )
         return inputs, None
-    groups = group_rows(reader, by, request.missing == "drop")
+    groups = _group_rows(reader, by, request.missing == "drop")
     common = inputs.weights if _weights_are_shared(reader.data, request) else None
 
     def grouped(column: Column) -> Column:
@@ -121,6 +97,24 @@ def _split(reader: Reader, by: Any, request: Request) -> tuple[Inputs, Groups | 
         return replace(column, offsets=groups.offsets)
 
     return replace(inputs.map(grouped), kept=groups.order), groups
+
+
+def _group_rows(reader: Reader, by: PyTree, drop: bool) -> Groups:
+    """Rows keep their order in each group."""
+    columns = [reader.column(key, "`by`") for key in (by if reader.lists_columns(by) else [by])]
+    rows, kept = np.size(columns[0].values), None
+    if len({column.values.shape for column in columns}) > 1:
+        raise InputError("The columns in `by` need one label for each row, but differ in length.")
+    if drop and (gaps := np.any([column.missing_rows() for column in columns], axis=0)).any():
+        if gaps.all():
+            raise InputError(f"The group is missing in every row of {columns[0].name}.")
+        kept = np.flatnonzero(~gaps)
+        columns = [column.take(kept) for column in columns]
+    for column in columns:
+        require_group_labels(column, "group", FILL_OR_DROP, kept)
+    grouping = Grouping.of([c.recoded(in_order(c.levels, c.name)) for c in columns])
+    order = kept if grouping.is_sorted else grouping.order if kept is None else kept[grouping.order]
+    return Groups(grouping.keys, order, np.r_[0, np.cumsum(grouping.sizes)], rows)
 
 
 def _has_rows(column: Column) -> bool:
@@ -206,7 +200,7 @@ def _bad(inputs: Inputs, dataset: Dataset, count: int) -> np.ndarray:
     return bad
 
 
-def _ignoring_nulls(inputs: Inputs, dataset: Dataset, bad: np.ndarray) -> dict[str, Any]:
+def _ignoring_nulls(inputs: Inputs, dataset: Dataset, bad: np.ndarray) -> dict[str, PyTree]:
     """Arguments whose type a null would change for every dataset, in their proper type.
 
     The datasets that hold those nulls are added to `bad`.
@@ -227,7 +221,7 @@ def _ignoring_nulls(inputs: Inputs, dataset: Dataset, bad: np.ndarray) -> dict[s
     return encode(replace(inputs, arguments=affected), dataset).arguments
 
 
-def _stacked(leaf: Any, omitted: np.ndarray | None) -> Any:
+def _stacked(leaf: PyTree, omitted: np.ndarray | None) -> PyTree:
     """A ragged leaf as a stacked array, if its datasets are, or must stay, equally long."""
     if not isinstance(leaf, Ragged):
         return leaf

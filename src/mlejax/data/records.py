@@ -1,29 +1,22 @@
 """What the data stage is asked for, and what it hands to the later stages."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from enum import StrEnum
 
+import jax
 import numpy as np
 
+from mlejax.arrays import Array, PyTree
+from mlejax.data.column import Content, Levels
 from mlejax.data.formula import Formula
 
-BYSTANDER = "(earlier) "  # begins the name of an argument that only has a say in dropping rows
+BYSTANDER = "(beside) "  # begins the name of an argument that only has a say in dropping rows
 
 
-@dataclass(frozen=True)
-class Shared:
-    """Data marked by `shared`."""
-
-    value: Any
-
-
-def shared(x: Any) -> Shared:
-    """Mark data that has no rows of its own, or that all datasets of `fit_many` have in common.
-
-    Shared data reaches the function whole: it is never split, resampled or checked for NaN.
-    """
-    return x if isinstance(x, Shared) else Shared(x)
+class WeightKind(StrEnum):
+    FREQUENCY = "frequency"
+    SAMPLING = "sampling"
 
 
 @dataclass(frozen=True)
@@ -31,19 +24,24 @@ class Request:
     """The data that a function needs, and the options that bear on it."""
 
     arguments: Mapping[str, bool]  # data argument -> is it required?
-    keywords: Mapping[str, Any]
+    keywords: Mapping[str, PyTree]
     missing: str = "raise"
-    freq_weights: Any = None
-    sampling_weights: Any = None
+    freq_weights: PyTree = None
+    sampling_weights: PyTree = None
 
-    def with_arguments(self, extra: Mapping[str, Any]) -> "Request":
-        """With more arguments, which are given by keyword."""
+    @property
+    def weights(self) -> PyTree:
+        return self.sampling_weights if self.freq_weights is None else self.freq_weights
+
+    def with_bystanders(self, values: Mapping[str, PyTree]) -> "Request":
+        """Also dropping the rows in which any of `values` is missing."""
+        extra = {BYSTANDER + name: value for name, value in values.items()}
         arguments = {**self.arguments, **dict.fromkeys(extra, False)}
         return replace(self, arguments=arguments, keywords={**self.keywords, **extra})
 
-    def on_rows_of(self, earlier: "Request | None") -> "Request":
+    def on_rows_of(self, earlier: "Request") -> "Request":
         """Also dropping the rows that data of the `earlier` request, now replaced, had dropped."""
-        if earlier is None or {earlier.missing, self.missing} != {"drop"}:
+        if {earlier.missing, self.missing} != {"drop"}:
             return self
         replaced = {
             name: earlier.keywords.get(name, name)
@@ -56,7 +54,7 @@ class Request:
                 self, name
             ):
                 replaced[name] = getattr(earlier, name)
-        return self.with_arguments({BYSTANDER + name: value for name, value in replaced.items()})
+        return self.with_bystanders(replaced)
 
 
 @dataclass(frozen=True)
@@ -74,19 +72,69 @@ class Ragged:
 class Dataset:
     """A function's data as pytrees of arrays, still in their stored types (see `widened`)."""
 
-    arguments: dict[str, Any]
+    arguments: dict[str, PyTree]
     shared: frozenset[str] = frozenset()
     columns: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    levels: dict[str, tuple] = field(default_factory=dict)  # nested ones as "data['g']"
+    levels: dict[str, Levels] = field(default_factory=dict)  # nested ones as "data['g']"
     weights: np.ndarray | None = None
-    weight_kind: str | None = None
+    weight_kind: WeightKind | None = None
     kept: np.ndarray | None = None  # positions before dropping, counted from `offset`
     offset: int = 0  # where this chunk starts in its stream
-    recipes: dict[str, Any] = field(default_factory=dict)  # column name, names or formula
+    recipes: dict[str, str | list[str]] = field(
+        default_factory=dict
+    )  # column name, names or formula
     formulas: dict[str, Formula] = field(default_factory=dict)
     whole: str | None = None  # the argument that received all of the positional data
+    # For each of `levels`: what messages call that column, and what it was stored as.
+    contents: dict[str, tuple[str, Content]] = field(default_factory=dict)
+    length: int = 0  # the number of rows before dropping, if any were dropped
 
     @property
-    def unshared(self) -> dict[str, Any]:
+    def unshared(self) -> dict[str, PyTree]:
         """The arguments that may have rows."""
         return {name: tree for name, tree in self.arguments.items() if name not in self.shared}
+
+    @property
+    def rows(self) -> int:
+        leaves = jax.tree.leaves(self.unshared)
+        return max((leaf.shape[0] for leaf in leaves if leaf.shape), default=0)
+
+    @property
+    def with_rows(self) -> dict[str, Array]:
+        """The arrays that hold the observations, by their labels."""
+        rows = (self.rows,)
+        return {name: a for name, a in labelled(self.unshared).items() if a.shape[:1] == rows}
+
+    def map_rows(self, change: Callable[[Array], PyTree]) -> "Dataset":
+        """With `change` applied to each array `with_rows`. The weights stay as they are."""
+        rows = (self.rows,)
+        own = jax.tree.map(lambda a: change(a) if a.shape[:1] == rows else a, self.unshared)
+        return replace(self, arguments=self.arguments | own)
+
+    def take(self, rows: np.ndarray) -> "Dataset":
+        return self.map_rows(lambda array: array[rows])
+
+    def resized(self, rows: int) -> "Dataset":
+        """The shapes that the data would have with this many rows."""
+        return self.map_rows(lambda a: jax.ShapeDtypeStruct((rows, *a.shape[1:]), a.dtype))
+
+    def locate(self, rows: np.ndarray) -> np.ndarray:
+        """Positions among the terms, as positions in the data before any rows were dropped."""
+        return self.offset + (rows if self.kept is None else self.kept[rows % len(self.kept)])
+
+    @property
+    def mean_count(self) -> float:
+        """How many observations a row stands for, on average."""
+        if self.weights is None:
+            return 1.0
+        is_frequency = self.weight_kind == WeightKind.FREQUENCY
+        return float(np.mean(self.weights if is_frequency else self.weights > 0))
+
+
+def labelled(arguments: Mapping[str, PyTree]) -> dict[str, PyTree]:
+    """The leaves of `arguments` by labels such as ``"y"`` and ``"data['g']"``."""
+    return {
+        name + jax.tree_util.keystr(path): leaf
+        for name, tree in arguments.items()
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }

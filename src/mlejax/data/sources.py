@@ -2,30 +2,39 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from mlejax.data.table import as_table
-from mlejax.errors import InputError
+from mlejax.arrays import PyTree
+from mlejax.data.table import as_table, snapshot
+from mlejax.errors import InputError, reading
 
-_BUFFER_BYTES = 2**16  # per column; without a buffer, Arrow reads whole row groups
-Tables = Iterator[tuple[str, Any]]  # each with a phrase that says where it is from
+if TYPE_CHECKING:
+    import pyarrow
+    from pyarrow.dataset import Dataset, Fragment
+    from pyarrow.fs import FileSystem
+
+_BUFFER_BYTES = (
+    2**16
+)  # per column; without a buffer, Arrow reads whole row groups_NOTES = (".md", ".txt", ".json", ".log", ".yaml", ".yml", ".html", ".crc")  # beside the data
+
+Tables = Iterator[tuple[str, PyTree]]  # each with a phrase that says where it is from
 
 
 @dataclass(frozen=True)
 class Stream:
     """Data that is read again on each pass. Made by `stream`."""
 
-    outline: Callable[[], Any]  # a table, perhaps empty, that has all the columns
+    outline: Callable[[], PyTree]  # a table, perhaps empty, that has all the columns
     tables: Callable[[list[str], int], Tables]  # one pass, given columns and rows per table
 
 
-def stream(source: Any) -> Stream:
+def stream(source: PyTree) -> Stream:
     """Data too large for memory, read a chunk at a time on each pass of the solver.
 
     `source` is a Parquet file, folder or glob pattern, a list of these, an Arrow dataset, or a
@@ -48,7 +57,8 @@ def stream(source: Any) -> Stream:
         raise InputError("The stream is empty: the list of files has nothing in it.")
     if find_spec("pyarrow") is None:
         raise InputError('Reading Parquet needs pyarrow: pip install "mlejax[parquet]".')
-    paths = [path for pattern in patterns for path in _files(os.path.expanduser(pattern))]
+    found = (path for pattern in patterns for path in _files(os.path.expanduser(pattern)))
+    paths = list({path.resolve(): path for path in found}.values())  # patterns may overlap
     return Stream(partial(_parquet_outline, paths), partial(_parquet_tables, paths))
 
 
@@ -58,7 +68,7 @@ def _files(pattern: str) -> list[Path]:
         found = [
             file
             for file in path.rglob("*")
-            if file.suffix in ("", ".parquet", ".parq", ".pq")
+            if file.suffix.lower() not in _NOTES
             and not any(part.startswith(("_", ".")) for part in file.relative_to(path).parts)
         ]
     else:
@@ -68,20 +78,15 @@ def _files(pattern: str) -> list[Path]:
     return files
 
 
-@contextmanager
-def _reading(origin: str) -> Iterator[None]:
-    import pyarrow
-
-    try:
-        yield
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(
-            f"Cannot read {origin}. It may be truncated or corrupt, or its schema may have "
-            f"changed; write it again, or leave it out. {error}"
-        ) from error
+def _reading(origin: str) -> AbstractContextManager[None]:
+    return reading(
+        origin,
+        "It may be truncated or corrupt or not Parquet, or its schema may have changed; write it "
+        "again, or leave it out.",
+    )
 
 
-def _parquet_outline(paths: list[Path]) -> Any:
+def _parquet_outline(paths: list[Path]) -> PyTree:
     import pyarrow.parquet
 
     for path in reversed(paths):  # every footer, so that a truncated file is found at once
@@ -90,17 +95,27 @@ def _parquet_outline(paths: list[Path]) -> Any:
     return schema.empty_table()
 
 
-def _parquet_tables(paths: list[Any], columns: list[str], rows: int, system: Any = None) -> Tables:
+def _parquet_tables(
+    paths: Sequence[Path | str], columns: list[str], rows: int, system: "FileSystem | None" = None
+) -> Tables:
     from pyarrow.parquet import ParquetFile
 
     options = {"buffer_size": _BUFFER_BYTES, "page_checksum_verification": True}
     for path in map(str, paths):
         with _reading(path), ParquetFile(path, filesystem=system, pre_buffer=False, **options) as f:
             for batch in f.iter_batches(rows, columns=columns, use_threads=False):
-                yield path, batch
+                yield path, _as_in_memory(batch)
 
 
-def _dataset_tables(dataset: Any, columns: list[str], rows: int) -> Tables:
+def _as_in_memory(batch: "pyarrow.RecordBatch") -> "pyarrow.RecordBatch":
+    """A Polars `Categorical` has no order of its own, but is stored in that of appearance."""
+    for i, own in enumerate(batch.schema):
+        if any(key.startswith(b"_PL_CATEGORICAL") for key in own.metadata or ()):
+            batch = batch.set_column(i, own.name, batch.column(i).dictionary_decode())
+    return batch
+
+
+def _dataset_tables(dataset: "Dataset", columns: list[str], rows: int) -> Tables:
     import pyarrow.dataset
 
     # Arrow's scanner runs ahead of a slow reader without limit, and fills an absent column with
@@ -119,7 +134,7 @@ def _dataset_tables(dataset: Any, columns: list[str], rows: int) -> Tables:
                 yield getattr(fragment, "path", "the Arrow dataset"), batch
 
 
-def _parquet_fragments(dataset: Any) -> list[Any]:
+def _parquet_fragments(dataset: "Dataset") -> list["Fragment"]:
     """The files of a dataset that consists of whole Parquet files; otherwise nothing."""
     import pyarrow.dataset
 
@@ -136,18 +151,22 @@ def _parquet_fragments(dataset: Any) -> list[Any]:
     return fragments
 
 
-def _function_tables(function: Callable[[], Any]) -> Tables:
-    tables = function()
+def _function_tables(function: Callable[[], PyTree]) -> Tables:
+    with reading("the stream"):
+        tables = function()
     if not isinstance(tables, Iterable) or as_table(tables) is not None:
         raise InputError(
             f"The stream's function must yield tables, not return a {type(tables).__name__}."
         )
-    for number, table in enumerate(tables):
-        yield f"table {number} of the stream", table
+    with reading("the stream"):
+        for number, table in enumerate(tables):
+            yield f"table {number} of the stream", snapshot(table)
 
 
-def _first_table(function: Callable[[], Any]) -> Any:
-    if isinstance(tables := function(), Iterator) and tables is function():
+def _first_table(function: Callable[[], PyTree]) -> PyTree:
+    with reading("the stream"):
+        is_spent = isinstance(tables := function(), Iterator) and tables is function()
+    if is_spent:
         raise InputError(
             "The stream's function returns the same one-shot iterator each time. A fit reads its "
             "data many times: open the source inside the function, so each call starts afresh."

@@ -1,28 +1,278 @@
-"""Refusing, before any solving, what would otherwise give a wrong answer."""
+"""Refusing, before any solving, what would otherwise give a wrong answer.
+
+Every entry point comes through `check_before`, and inference asks `require` for its own `Use`.
+"""
 
 import os
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from mlejax.data import Dataset
-from mlejax.errors import InputError, row_listing
-from mlejax.fitting.options import Options
-from mlejax.objective.interface import Objective, rows_where
-from mlejax.objective.whole import WholeObjective
-from mlejax.trace.indices import Index, index_range, indices
-from mlejax.trace.likelihood import Likelihood
-from mlejax.workflow.results import Locate, original_rows
+from mlejax.arrays import PyTree
+from mlejax.compile.tracing import with_mask
+from mlejax.data.batch import ManyDatasets
+from mlejax.data.formula import mixing_calls, require_formulas_within_groups
+from mlejax.data.grouping import Grouping
+from mlejax.data.interface import OneDataset
+from mlejax.data.sources import Stream
+from mlejax.data.streamed import StreamedData
+from mlejax.errors import InputError, listing
+from mlejax.fitting.options import Keywords, Options, bears_on_data, group_keys
+from mlejax.fitting.task import Task
+from mlejax.latent.integration import UNIT
+from mlejax.objective.trials import order_matters, rows_stay_apart
+from mlejax.parameters.specification import MASK, Specification
+from mlejax.trace.independence import at_another_size, counts_rows, why_not_in_pieces
+from mlejax.trace.mistakes import Mean
+from mlejax.trace.terms import mean_refusal
 
 MOST_DENSE_PARAMETERS = 10_000
+_ALWAYS_DENSE = 200  # with no more parameters, even cov=None is checked with the Hessian
 _DENSE_COPIES = 14  # of the Hessian that solving and certifying hold at once
-_TEST_ROWS = 512
-NOWHERE_FINITE = (
-    "The log-likelihood is not finite at the start, or at any other point that was tried."
-)
+_FOR_ESTIMATE = ("start", "fix", "freq_weights", "sampling_weights", "missing", "max_iter", "tol")
+_DROP = 'missing="drop"'
+
+
+class Use(NamedTuple):
+    """Something that is done with the rows, and what it needs of the function."""
+
+    name: str
+    weighs_terms: bool = True  # so each row needs a term of its own
+    moves_rows: bool = False  # leaves some out or repeats them, so none may depend on another
+    changes_count: bool = False  # the function sees another number of rows than there are
+
+
+def require_supported(
+    spec: Specification, keywords: Keywords, options: Options, method: str, data: PyTree
+) -> None:
+    """Refuse the combinations of options that `method` cannot serve."""
+    integrates, is_stream = bool(spec.random) or options.integrates, isinstance(data, Stream)
+    if integrates and method != "fit":
+        raise InputError(
+            f"`{method}` does not take random effects, `unit`, `quadrature` or `reml`. "
+            "Call `fit` on each dataset."
+        )
+    if integrates and is_stream:
+        raise InputError(
+            "Random effects, `unit` and `reml` need all the rows at once, which a stream does "
+            "not give. Read the columns that the model uses into a table."
+        )
+    if options.batch_size is not None and (integrates or method == "fit_many"):
+        raise InputError(
+            "`batch_size` is for `fit`, and not with random effects, `unit` or `reml`."
+        )
+    others = (name for name in keywords if not bears_on_data(name) and name not in _FOR_ESTIMATE)
+    for name in others if method == "estimate" else ():
+        raise InputError(
+            f"`estimate` takes the options {listing(_FOR_ESTIMATE)}, not {name!r}. Use `fit`."
+        )
+
+
+def check_before(task: Task) -> None:
+    _refuse_mean(task)
+    if needs_hessian(task):
+        refuse_dense_hessian(task.start.x.shape[1])
+    if task.options.penalty == "jeffreys":
+        _require_jeffreys_possible(task)
+    if isinstance(task.data, StreamedData) or task.holds_some_rows:
+        _require_splittable(task)
+    if task.integration and task.integration.units:
+        _require_whole_units(task)
+    elif task.spec.random:
+        _require_own_effects(task)
+    elif any(b.lengths is not None and b.likelihood.terms.samples > 1 for b in task.buckets):
+        raise InputError(
+            f"A function that takes `{MASK}` must return one vector of terms, not several."
+        )
+    for use in _uses(task):
+        require(task, use)
+    _require_weights_fit(task)
+    if task.data.has_dropped:
+        require_formulas_within_groups(task.data.example.formulas, _DROP)
+
+
+def _uses(task: Task) -> Iterator[Use]:
+    options, data, integration = task.options, task.data, task.integration
+    on_rows = not (integration and integration.units)  # a unit is repeated or dropped from whole
+    if options.freq_weights is not None:
+        yield Use("freq_weights", not integration, on_rows, on_rows)
+    if options.sampling_weights is not None:
+        yield Use("sampling_weights")
+    if options.batch_size is not None:
+        yield Use("batch_size")
+    if options.solver == "bhhh":
+        yield Use('solver="bhhh"')
+    if options.cov not in ("observed", None):
+        yield Use(f"cov={options.cov!r}" if isinstance(options.cov, str) else "This kind of `cov`")
+    if data.has_dropped and on_rows:
+        stay = isinstance(data, ManyDatasets) and data.datasets.omitted is not None  # at weight 0
+        yield Use(_DROP, weighs_terms=stay, moves_rows=True, changes_count=stay)
+
+
+def require(task: Task, use: Use) -> None:
+    if use.weighs_terms:
+        _require_terms(task, use.name)
+    if use.moves_rows and any(trace.likelihood.rows is None for trace in task.traces):
+        _require_rows_apart(task, use.name, task.likelihood.obstacle)
+    if use.changes_count and counts_rows(*task.traces[-1], task.tracer):
+        raise InputError(
+            f"With {use.name} the rows that the function sees are not the observations, but its "
+            "terms depend on their number, as with len(y). Pass that number as data."
+        )
+
+
+def _require_terms(task: Task, use: str) -> None:
+    if integration := task.integration:
+        if integration.terms is None:
+            raise InputError(
+                f"{use} needs one term for each group, but with nested or crossed effects or with "
+                "`reml` the likelihood does not split into groups."
+            )
+        if not integration.observations.has_scalars:
+            return
+    if not all(trace.likelihood.has_terms for trace in task.traces):
+        raise InputError(
+            f"{use} needs the log-likelihood as one term for each row, but part of it is a scalar "
+            "that belongs to no row. Return the terms without summing them, and pass any "
+            "constraint term as `penalty`."
+        )
+
+
+def _require_rows_apart(task: Task, use: str, obstacle: str) -> None:
+    """Where the trace gave no proof, try whether terms stay the same among other rows."""
+    dataset = with_mask(task.spec, task.data.realistic())
+    if task.integration:
+        dataset = task.integration.conditional.completed(dataset, np.random.default_rng(0))
+    if not rows_stay_apart(dataset, task.tracer, _trial_point(task)):
+        raise InputError(
+            f"{use} needs rows that are independent, but here {obstacle}, so leaving out or "
+            "repeating a row would change the terms of others. Prepare the rows yourself, or "
+            "compute what mixes them (lags, means) beforehand and pass it as data."
+        )
+
+
+def _trial_point(task: Task) -> np.ndarray:
+    """The start, as the traces take it."""
+    return task.layout.natural(task.start.x[0]) if task.integration else task.start.x[0]
+
+
+def _require_declared_independent(task: Task, use: str, obstacle: str, advice: str = "") -> None:
+    """A trial sees only some of the rows, so where every result rests on it the user must agree."""
+    if not task.options.independent_rows:
+        raise InputError(
+            f"{use} needs independent rows, but {obstacle}. {advice}If each term does depend on "
+            "its own row alone, pass independent_rows=True."
+        )
+    _require_rows_apart(task, use, obstacle)
+
+
+def _require_splittable(task: Task) -> None:
+    obstacle = why_not_in_pieces(*task.traces[-1], task.tracer)
+    if not task.holds_some_rows:
+        if obstacle:
+            _require_declared_independent(task, "A stream", obstacle)
+            _require_terms(task, "A stream")
+        return
+    if mixing := [
+        call for own in task.data.example.formulas.values() for call in mixing_calls(own)
+    ]:
+        obstacle = obstacle or f"a formula calls {listing(mixing)}, which may depend on other rows"
+    if obstacle:
+        raise InputError(
+            f"Rows that are spread over processes must be independent, but {obstacle}. Pass global "
+            "arrays from jax.make_array_from_process_local_data, which any function can use."
+        )
+
+
+def _require_own_effects(task: Task) -> None:
+    likelihood = task.likelihood
+    advice = (
+        "Each row's term may depend only on that row and its own random effects. If rows "
+        "depend on others of their group, pass that grouping as `unit=`. "
+    )
+    if (form := likelihood.rows) is None:
+        _require_declared_independent(task, "A random effect", likelihood.obstacle, advice)
+        return
+    for name in task.spec.random:
+        if (
+            likelihood.labels.index(name),
+            0,
+        ) not in form.columns or form.count != task.data.example.rows:
+            raise InputError(
+                f"The function does not use the random effect {name!r} row by row. It arrives "
+                f"with one entry for each row, so it needs no indexing. {advice.strip()}"
+            )
+
+
+def _require_whole_units(task: Task) -> None:
+    """A unit may lose rows, as a choice set may, unless that makes neighbours of others."""
+    data = task.data
+    assert isinstance(data, OneDataset)
+    require_formulas_within_groups(data.example.formulas, "`unit`")
+    if (kept := data.example.kept) is None or task.likelihood.rows is not None:
+        return
+    keys = group_keys(task.spec, task.keywords)[UNIT]
+    units = Grouping.of([data.whole_column(key, "the units") for key in keys])
+    is_kept = np.isin(units.order, kept)
+    codes, places = units.codes[units.order][is_kept], np.flatnonzero(is_kept)
+    has_gaps = ((np.diff(places) > 1) & (np.diff(codes) == 0)).any()
+    if has_gaps and order_matters(task.traces[-1].dataset, task.tracer, _trial_point(task)):
+        raise InputError(
+            f"{_DROP} would make neighbours of the rows on either side of a gap, and the function "
+            'depends on the order of the rows in a unit. Pass missing="keep" and handle NaN in the '
+            "function, or compute the lags beforehand and pass them as data."
+        )
+
+
+def _require_weights_fit(task: Task) -> None:
+    dataset, integration = task.data.example, task.integration
+    if dataset.weights is None or (integration and integration.units):
+        return
+    likelihood = task.tracer(dataset) if task.buckets else task.likelihood  # a bucket may be padded
+    rows = [shape[0] for shape in likelihood.terms.shapes]
+    if rows != [len(dataset.weights)] and not (integration and likelihood.rows):
+        found = " and ".join(f"{count:,}" for count in rows) or "no"
+        raise InputError(
+            f"There are {len(dataset.weights):,} {dataset.weight_kind} weights, but the function "
+            f"returns terms for {found} rows. Give one weight for each row of a single sample."
+        )
+
+
+def _refuse_mean(task: Task) -> None:
+    likelihood, dataset = task.traces[-1]
+    if likelihood.mean == Mean.PERHAPS:  # a constant may equal the number of rows by chance
+        other = at_another_size(dataset, task.tracer)
+        if other is None or other.mean == Mean.NO:
+            return
+    if likelihood.mean != Mean.NO:
+        raise mean_refusal(dataset.rows or int(likelihood.terms.count))
+
+
+def _require_jeffreys_possible(task: Task) -> None:
+    if isinstance(task.data, StreamedData) or task.spans_processes:
+        raise InputError('penalty="jeffreys" needs all the rows in the memory of one process.')
+    if task.integration and (task.integration.factors or len(task.integration.coefficients)):
+        raise InputError('penalty="jeffreys" cannot be combined with random effects or `reml`.')
+
+
+def require_same_function(task: Task) -> None:
+    """Refuse to trace a function again for an old fit, if it is no longer the one fitted."""
+    fitted, dataset = task.traces[-1]
+    # Some traces, such as those with a callback, never equal each other, and so show nothing.
+    if not (now := task.tracer(dataset)).computes_as(fitted) and now.computes_as(
+        task.tracer(dataset)
+    ):
+        raise InputError(
+            "The model's function no longer computes what was fitted: a global, a closure or a "
+            "helper that it reads has changed. Restore that, or call `fit` for the changed model."
+        )
+
+
+def needs_hessian(task: Task) -> bool:
+    options, is_small = task.options, task.start.x.shape[1] <= _ALWAYS_DENSE
+    is_batch = task.count is not None
+    return is_batch or is_small or options.cov is not None or options.solver in ("newton", "bhhh")
 
 
 def refuse_dense_hessian(size: int) -> None:
@@ -35,184 +285,3 @@ def refuse_dense_hessian(size: int) -> None:
             f"memory; the limit is {MOST_DENSE_PARAMETERS:,} parameters, or fewer if memory is "
             'short. Pass solver="lbfgs", cov=None to get estimates without standard errors.'
         )
-
-
-def uses_of_rows(options: Options) -> list[str]:
-    """The options that need one term for each row."""
-    uses = [
-        name
-        for name in ("freq_weights", "sampling_weights", "batch_size")
-        if getattr(options, name) is not None
-    ]
-    uses += ['solver="bhhh"'] * (options.solver == "bhhh")
-    return uses + [f"cov={options.cov!r}"] * (options.cov not in ("observed", None))
-
-
-def require_rows(likelihood: Likelihood, use: str) -> None:
-    if not likelihood.terms.samples or likelihood.terms.has_scalars:
-        raise InputError(
-            f"{use} needs the log-likelihood as one term for each row, but part of it is a scalar "
-            "that belongs to no row. Return the terms without summing them, and leave out or "
-            "spread over the rows any yield or constraint term."
-        )
-
-
-def require_weights_fit(likelihood: Likelihood, weights: np.ndarray, kind: str | None) -> None:
-    rows = [shape[0] for shape in likelihood.terms.shapes]
-    if rows != [len(weights)]:
-        found = " and ".join(f"{count:,}" for count in rows)
-        raise InputError(
-            f"There are {len(weights):,} {kind} weights, but the function returns terms for "
-            f"{found} rows. Give one weight for each row of a single sample."
-        )
-
-
-def require_independent_rows(
-    likelihood: Likelihood,
-    dataset: Dataset,
-    retrace: Callable[[Dataset], Likelihood],
-    x: np.ndarray,
-    use: str,
-) -> None:
-    """Where the trace gave no proof, test whether terms stay the same among other rows."""
-    if likelihood.rows is not None:
-        return
-    refusal = InputError(
-        f"{use} needs rows that are independent, but here {likelihood.obstacle}, so leaving out or "
-        "repeating a row would change the terms of others. Prepare the rows yourself, or compute "
-        "what mixes them (lags, means) beforehand and pass it as data."
-    )
-    shapes = likelihood.terms.shapes
-    if len(shapes) != 1 or shapes[0][0] != row_count(dataset):
-        raise refusal
-    count, rng = row_count(dataset), np.random.default_rng(0)
-    first = np.arange(min(count, _TEST_ROWS))
-    # Two halves, so that whichever row decides a maximum is absent from one of them.
-    order, half = rng.permutation(first), (len(first) + 1) // 2
-    parts = order[:half], order[-half:]
-    x = x + 0.01 * rng.random(len(x)) * (x == 0)  # a zero coefficient would hide a lag
-
-    def terms(rows: np.ndarray) -> np.ndarray:
-        part = retrace(_some_rows(dataset, rows))
-        return next(WholeObjective(part, None, jax.local_devices()[0]).term_blocks(x))
-
-    try:
-        before, after = terms(first)[np.concatenate(parts)], np.concatenate([*map(terms, parts)])
-    except (InputError, IndexError):
-        raise refusal from None
-    if before.shape != after.shape or not np.allclose(before, after, rtol=1e-9, atol=1e-12):
-        raise refusal
-
-
-def require_same_function(fitted: Likelihood, retrace: Callable[[], Likelihood]) -> None:
-    """Refuse to trace a function again for an old fit, if it is no longer the one `fitted`."""
-    # Some traces, such as those with a callback, never equal each other, and so show nothing.
-    if not (now := retrace()).computes_as(fitted) and now.computes_as(retrace()):
-        raise InputError(
-            "The model's function no longer computes what was fitted: a global, a closure or a "
-            "helper that it reads has changed. Restore that, or call `fit` for the changed model."
-        )
-
-
-def row_count(dataset: Dataset) -> int:
-    leaves = jax.tree.leaves(dataset.unshared)
-    return max((leaf.shape[0] for leaf in leaves if leaf.shape), default=0)
-
-
-def _some_rows(dataset: Dataset, rows: np.ndarray) -> Dataset:
-    count = row_count(dataset)
-
-    def some(leaf: Any) -> Any:
-        return leaf[rows] if leaf.shape[:1] == (count,) else leaf
-
-    return replace(dataset, arguments=dataset.arguments | jax.tree.map(some, dataset.unshared))
-
-
-def why_not_splittable(
-    likelihood: Likelihood, dataset: Dataset, retrace: Callable[[Dataset], Likelihood]
-) -> str:
-    """Why the row form of one part of the data might not hold for the rest; empty if it does."""
-    if (form := likelihood.rows) is None:
-        return likelihood.obstacle
-    if any(i >= len(likelihood.labels) for i, _ in form.columns):
-        return "the function captures an array that has rows"
-    try:
-        other = retrace(_some_rows(dataset, np.zeros(3 if form.count != 3 else 5, int))).rows
-    except InputError:
-        other = None
-    if other is None or (other.before_rows.key[1:], other.row.key) != (
-        form.before_rows.key[1:],
-        form.row.key,
-    ):
-        return "the function depends on the number of rows"
-    return ""
-
-
-def doubtful_indices(likelihood: Likelihood) -> list[tuple[Index, tuple[float, float] | None]]:
-    """The indices that are not known to be in range, each with its range if that is known."""
-    program = likelihood.terms.program
-    values = {**program.literals, **dict(zip(program.inputs[1:], likelihood.arrays, strict=True))}
-    ranges = ((index, index_range(index, values)) for index in indices(program))
-    return [
-        (index, span) for index, span in ranges if not span or span[0] < 0 or span[1] >= index.size
-    ]
-
-
-def refuse_bad_indices(
-    likelihood: Likelihood,
-    objective: Objective,
-    make_strict: Callable[[], Objective],
-    x: np.ndarray,
-    kept: np.ndarray | None,
-) -> None:
-    """An index out of range is refused unless `where` discards what it looks up."""
-    if not (doubtful := doubtful_indices(likelihood)):
-        return
-    strict, first = make_strict(), np.zeros(1, int)
-    terms = objective.term_blocks(x), strict.term_blocks(x)
-    rows = rows_where(_differ, *terms)
-    if not rows.size:
-        if not likelihood.terms.has_scalars:
-            return
-        values = [o.evaluate(x[None], first, "gradient").value[0] for o in (objective, strict)]
-        if not _differ(*values):
-            return
-    raise InputError(index_message(likelihood, doubtful, original_rows(rows, kept)))
-
-
-def _differ(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return ~np.isclose(a, b, rtol=1e-9, equal_nan=True)
-
-
-def index_message(likelihood: Likelihood, doubtful: list, rows: np.ndarray) -> str:
-    index, span = min(doubtful, key=lambda found: found[1] is None)
-    labels = dict(zip(likelihood.terms.program.inputs[1:], likelihood.labels, strict=False))
-    source = f" from {labels[index.slot]!r}" if index.slot in labels else ""
-    runs = f"runs from {span[0]:.0f} to {span[1]:.0f}" if span else "goes beyond that"
-    return (
-        f"An index is out of range{index.op.location()}: the array has {index.size} entries, 0 to "
-        f"{index.size - 1}, but the index{source} {runs}"
-        f"{f' ({row_listing(rows)})' if len(rows) else ''}. JAX would silently use another entry. "
-        "Count codes from 0, or make the array longer."
-    )
-
-
-def start_refusal(objective: Objective, x: np.ndarray, locate: Locate) -> InputError:
-    """Why no point was found at which the log-likelihood and its derivatives are finite."""
-    bad = rows_where(lambda terms: ~np.isfinite(terms), objective.term_blocks(x))
-    if np.isfinite(objective.evaluate(x[None], np.zeros(1, int), "gradient").value[0]):
-        return InputError(
-            "The log-likelihood is finite at the start, but its derivatives are not, there or "
-            "nearby. Look for a square root, power, norm or log that is evaluated at exactly 0, "
-            "and keep its argument away from 0 with jnp.where before calling it."
-        )
-    where = ""
-    if bad.size:
-        where = (
-            f" {bad.size:,} of {objective.rows:,} observations give -inf or NaN "
-            f"({row_listing(locate(bad))}). They may lie outside the model's support."
-        )
-    return InputError(
-        f"{NOWHERE_FINITE}{where} "
-        "Check the data and the declared bounds, or pass a different `start`."
-    )

@@ -1,21 +1,35 @@
 """A batch of verdicts on the scale that the function sees."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from functools import cached_property
 from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
+from mlejax.diagnose.messages import Problem
+from mlejax.diagnose.search import Rival
 from mlejax.diagnose.verdict import Cause, Verdict
 from mlejax.errors import InputError
 from mlejax.parameters.layout import Layout
-from mlejax.solve.problem import take
+from mlejax.solve.charts import chart, moved
+from mlejax.solve.problem import Step, take
 from mlejax.solve.quadratic import diagonal, transposed
 
 # The verdicts, and the covariance of the working coordinates of the kind that was asked for.
 Details = Callable[[], tuple[Verdict, np.ndarray | None]]
+
+
+class Errors(StrEnum):
+    """What the covariance rests on."""
+
+    NONE = "none"
+    OBSERVED = "observed"
+    OPG = "opg"
+    ROBUST = "robust"  # to a wrong model, in independent rows
+    DEPENDENT = "dependent"  # rows in clusters, strata or time, which the likelihood ignores
 
 
 class Brief(NamedTuple):
@@ -66,26 +80,38 @@ class Estimates:
     loglik: np.ndarray
     nobs: np.ndarray
     penalty: np.ndarray | None = field(default=None, kw_only=True)  # which `loglik` leaves out
+    errors_kind: Errors = field(default=Errors.OBSERVED, kw_only=True)
+    cov_type: str = field(default="observed information", kw_only=True)
+    history: tuple[Step, ...] = field(default=(), kw_only=True)  # a batch keeps none
+    # By dataset: other maxima, why it could not be fitted, and problems that no `Cause` records.
+    rivals: Mapping[int, list[Rival]] = field(default_factory=dict, kw_only=True)
+    rejected: Mapping[int, str] = field(default_factory=dict, kw_only=True)
+    notes: Mapping[int, tuple[Problem, ...]] = field(default_factory=dict, kw_only=True)
 
     def one(self, i: int) -> "Estimates":
         def details() -> tuple[Verdict, np.ndarray | None]:
             verdict, covariance = self.details()
             return take(verdict, [i]), None if covariance is None else covariance[[i]]
 
-        return Estimates(
-            self.layout,
-            take(self.brief, [i]),
-            details,
-            self.fixed,
-            self.free_count,
-            self.loglik[[i]],
-            self.nobs[[i]],
+        return replace(
+            self,
+            brief=take(self.brief, [i]),
+            details=details,
+            loglik=self.loglik[[i]],
+            nobs=self.nobs[[i]],
             penalty=None if self.penalty is None else self.penalty[[i]],
+            rivals={0: self.rivals.get(i, [])},
+            rejected={0: self.rejected.get(i, "")},
+            notes={0: self.notes.get(i, ())},
         )
 
-    def with_covariance(self, covariance: np.ndarray | None) -> "Estimates":
+    def with_covariance(
+        self, covariance: np.ndarray | None, lacks_variance: np.ndarray | bool = False
+    ) -> "Estimates":
+        """`lacks_variance` marks the natural values for which `covariance` does not hold."""
         verdict = self.details()[0]
-        brief = brief_of(self.layout, verdict, covariance, self.fixed)
+        causes = np.maximum(verdict.causes, np.int8(Cause.NO_VARIANCE) * lacks_variance)
+        brief = brief_of(self.layout, verdict._replace(causes=causes), covariance, self.fixed)
         return replace(self, brief=brief, details=lambda: (verdict, covariance))
 
     @property
@@ -128,6 +154,12 @@ class Estimates:
         cov = np.where(is_blank[:, None] | is_blank[:, :, None], np.nan, cov)
         return np.where(self.fixed | self.fixed[:, None], 0.0, cov)
 
+    @property
+    def model_cov(self) -> np.ndarray:
+        """The inverse of the observed information, whatever kind `cov` is."""
+        verdict = self.details()[0]
+        return self.layout.natural_covariance(verdict.point.x, verdict.covariance)
+
     @cached_property
     def _to_working(self) -> np.ndarray:
         """Derivatives of the coordinates in the natural values, within their constraints."""
@@ -168,9 +200,26 @@ class Estimates:
         return self.nparams * np.log(np.where(self.nobs > 0, self.nobs, np.nan)) - 2 * self.loglik
 
     def wald_limits(self, level: float) -> np.ndarray:
-        """Lower and upper limits on a last axis, cut off at the declared range."""
-        limits = wald_limits(self.brief.values, self.brief.errors, level)
-        return np.clip(limits, *self.layout.limits[..., None])
+        """Lower and upper limits on a last axis, formed on the log or logit scale of any bounds."""
+        values, (lower, upper) = self.brief.values[..., None], self.layout.limits[..., None]
+        with np.errstate(all="ignore"):
+            path = chart(values, lower, upper, True)
+            steps = np.array([-1, 1]) * normal_quantile(level) * self.brief.errors[..., None]
+            limits = np.where(
+                path.is_curved, moved(values, path, steps / path.rate), values + steps
+            )
+        return np.clip(limits, lower, upper)
+
+    @property
+    def can_be_zero(self) -> np.ndarray:
+        """For each natural value, whether 0 is inside its range, as a z test needs."""
+        return (self.layout.limits[0] < 0) & (self.layout.limits[1] > 0)
+
+    @property
+    def has_value(self) -> np.ndarray:
+        """Which values are estimates, with or without an error. Those on a bound are."""
+        is_arbitrary = np.isin(self.brief.causes, (Cause.FLAT, Cause.DIVERGING))
+        return ~is_arbitrary & self.is_maximum[:, None]
 
 
 def wald_limits(value: np.ndarray, error: np.ndarray, level: float) -> np.ndarray:

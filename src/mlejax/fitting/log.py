@@ -2,12 +2,15 @@
 
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mlejax.parameters.layout import Layout
 from mlejax.solve.problem import Step
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _QUIET_SECONDS = 2.0
 _MOST_VALUES = 1000  # that are kept for every step
@@ -23,7 +26,7 @@ class Progress:
         delay = 0.0 if wanted else _QUIET_SECONDS if wanted is None and is_watched else np.inf
         self._due = time.monotonic() + delay
         self._style = {"desc": description, "unit": unit, "total": total, "leave": False}
-        self._bar: Any = None
+        self._bar: tqdm | None = None
         self._done = 0
 
     def advance(self, count: int = 1, note: str = "") -> None:

@@ -3,46 +3,88 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
 import jax
 
-from mlejax.data import Request
+from mlejax.arrays import PyTree
+from mlejax.data.records import Request, WeightKind
+from mlejax.data.table import snapshot
 from mlejax.errors import InputError, listing, suggestion
-from mlejax.infer.covariance import checked_kind
-from mlejax.parameters.specification import Specification
+from mlejax.fitting.cov_options import Cov, checked_kind
+from mlejax.latent.integration import UNIT
+from mlejax.parameters.layout import Labels
+from mlejax.parameters.specification import Function, Specification
+
+if TYPE_CHECKING:
+    import optax
+
+Keywords = Mapping[str, PyTree]
 
 
 @dataclass(frozen=True, eq=False)
 class Options:
-    start: Any = None
-    fix: Any = None
-    solver: Any = "auto"
+    start: PyTree = None
+    fix: PyTree = None
+    solver: "str | optax.GradientTransformation" = "auto"
     batch_size: int | None = None
-    starts: Any = "auto"
+    starts: int | Literal["auto"] = "auto"
     seed: int = 0
-    cov: Any = "auto"
-    freq_weights: Any = None
-    sampling_weights: Any = None
+    cov: Cov = "observed"
+    freq_weights: PyTree = None
+    sampling_weights: PyTree = None
     missing: str = "raise"
     independent_rows: bool = False
-    unit: Any = None
-    penalty: Any = None
+    unit: PyTree = None
+    penalty: Function | Literal["jeffreys"] | None = None
     quadrature: int | None = None
-    reml: Any = None
-    devices: Any = None
+    reml: Labels | bool = None
+    devices: tuple[jax.Device, ...] | None = None
     max_iter: int | None = None
     tol: float = 1e-10
     verbose: bool = False
     progress: bool | None = None
 
+    @property
+    def integrates(self) -> bool:
+        """Whether the terms are to be integrated or summed by group, random effects apart."""
+        return any(
+            own is not None and own is not False for own in (self.unit, self.quadrature, self.reml)
+        )
+
 
 _NAMES = [field.name for field in fields(Options)]
+_READ = ("freq_weights", "sampling_weights", "missing", "unit")  # the options that bear on the data
 
 
-def split_keywords(spec: Specification, keywords: Mapping[str, Any]) -> tuple[Options, Request]:
+def bears_on_data(keyword: str) -> bool:
+    return keyword in _READ or keyword not in _NAMES
+
+
+def with_snapshots(keywords: Keywords) -> dict[str, PyTree]:
+    return {name: snapshot(own) if bears_on_data(name) else own for name, own in keywords.items()}
+
+
+def group_keys(spec: Specification, keywords: Keywords) -> dict[str, list[PyTree]]:
+    """For each random effect and for `UNIT`: the columns or arrays that label its groups."""
+
+    def columns(by: PyTree) -> list[PyTree]:
+        is_names = isinstance(by, list | tuple) and all(isinstance(item, str) for item in by)
+        return list(by) if is_names and 0 < len(set(by)) == len(by) else [by]
+
+    wanted = {name: effect.by for name, effect in spec.random.items()}
+    wanted |= {} if keywords.get("unit") is None else {UNIT: keywords["unit"]}
+    return {
+        name: [keywords.get(key, key) if isinstance(key, str) else key for key in columns(by)]
+        for name, by in wanted.items()
+    }
+
+
+def split_keywords(spec: Specification, keywords: Keywords) -> tuple[Options, Request]:
     data = {name: value for name, value in keywords.items() if name not in _NAMES}
-    for name in data.keys() - spec.data_arguments.keys():
+    named = group_keys(spec, {"unit": keywords.get("unit")}).values()
+    labels = {key for keys in named for key in keys if isinstance(key, str)}
+    for name in data.keys() - spec.data_arguments.keys() - labels:
         if name in spec.declared:
             raise InputError(
                 f"{name!r} is a parameter, not data. Pass start={{{name!r}: ...}} to start it "
@@ -53,9 +95,15 @@ def split_keywords(spec: Specification, keywords: Mapping[str, Any]) -> tuple[Op
             f"{suggestion(name, [*spec.data_arguments, *_NAMES])} The data arguments are "
             f"{listing(list(spec.data_arguments)) or 'none'}; the options are {', '.join(_NAMES)}."
         )
-    options = _checked(Options(**{name: keywords[name] for name in keywords.keys() - data.keys()}))
+    given = {name: keywords[name] for name in keywords.keys() - data.keys()}
+    options = _checked(Options(**{"cov": "auto"} | given))
     weights = options.freq_weights, options.sampling_weights
-    return options, Request(spec.data_arguments, data, options.missing, *weights)
+    own = {name: data[name] for name in data.keys() & spec.data_arguments.keys()}
+    groups = group_keys(spec, keywords)
+    beside = {f"groups of {k} ({i})": key for k in groups for i, key in enumerate(groups[k], 1)}
+    return options, Request(spec.data_arguments, own, options.missing, *weights).with_bystanders(
+        beside
+    )
 
 
 def _checked(options: Options) -> Options:
@@ -86,19 +134,21 @@ def _checked(options: Options) -> Options:
         )
     if options.batch_size is not None and not is_optax:
         raise InputError("`batch_size` needs an optax optimizer, such as solver=optax.adam(0.05).")
-    weight_kind = None if options.freq_weights is None else "frequency"
-    cov = checked_kind(options.cov, weight_kind if options.sampling_weights is None else "sampling")
+    weight_kind = None if options.freq_weights is None else WeightKind.FREQUENCY
+    cov = checked_kind(
+        options.cov, weight_kind if options.sampling_weights is None else WeightKind.SAMPLING
+    )
     return replace(options, cov=cov, devices=_devices(options.devices))
 
 
-def _choose(name: str, value: Any, choices: tuple[str, ...], other: str = "") -> None:
+def _choose(name: str, value: object, choices: tuple[str, ...], other: str = "") -> None:
     if not (isinstance(value, str) and value in choices):
         hint = suggestion(value, choices) if isinstance(value, str) else ""
         allowed = ", ".join(map(repr, choices)) + (other and f" or {other}")
         raise InputError(f"`{name}` must be one of {allowed}, not {value!r}.{hint}")
 
 
-def _devices(given: Any) -> tuple[Any, ...] | None:
+def _devices(given: object) -> tuple[jax.Device, ...] | None:
     if given is None:
         return None
     devices = tuple(given) if isinstance(given, list | tuple) else (given,)

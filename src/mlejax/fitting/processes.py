@@ -1,23 +1,19 @@
 """Keeping the processes of a distributed fit in agreement. Each holds rows of its own."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 import jax
 import numpy as np
 
-from mlejax.data import Dataset
-from mlejax.data.formula import is_rowwise
-from mlejax.errors import InputError, listing
+from mlejax.errors import InputError
 from mlejax.fitting.options import Options
-from mlejax.objective.choose import is_global, spans_processes
-from mlejax.objective.streams import PeerFailure, from_all_processes, roll_call
-from mlejax.parameters.layout import Layout
+from mlejax.fitting.task import Task
+from mlejax.objective.processes import PeerFailure, from_all_processes, roll_call, spans_processes
 from mlejax.parameters.starts import Start
-from mlejax.trace.likelihood import Likelihood
-from mlejax.workflow.splitting import read_whole, why_not_in_pieces
+from mlejax.trace.independence import read_whole
 
 
 @contextmanager
@@ -26,7 +22,7 @@ def failing_together(options: Options) -> Iterator[None]:
     if not spans_processes(options.devices or ()):
         yield
         return
-    if len({device.process_index for device in options.devices}) < jax.process_count():
+    if len({device.process_index for device in options.devices or ()}) < jax.process_count():
         raise InputError("`devices` must belong to this process alone, or include every process.")
     try:
         yield
@@ -38,22 +34,11 @@ def failing_together(options: Options) -> Iterator[None]:
     roll_call()
 
 
-def agreed_start(
-    start: Start,
-    layout: Layout,
-    likelihood: Likelihood,
-    dataset: Dataset,
-    options: Options,
-    retrace: Callable[[Dataset], Likelihood],
-) -> Start:
+def agreed_start(task: Task) -> Start:
     """The first process's start, once it is clear that all are fitting the same model."""
-    if not _holds_a_part(likelihood, options):
+    start, layout, likelihood, dataset = task.start, task.layout, task.likelihood, task.data.example
+    if not task.holds_some_rows:
         return start
-    if obstacle := why_not_in_pieces(likelihood, dataset, retrace) or _mixing_formula(dataset):
-        raise InputError(
-            f"Rows that are spread over processes must be independent, but {obstacle}. Pass global "
-            "arrays from jax.make_array_from_process_local_data, which any function can use."
-        )
     meaning = repr((layout.names, dataset.levels, dataset.columns, start.held.tolist()))
     if not _is_common(meaning.encode()):
         raise InputError(
@@ -69,22 +54,9 @@ def agreed_start(
     return replace(start, x=from_all_processes(start.x)[0])
 
 
-def over_processes(rows: float, likelihood: Likelihood, options: Options) -> float:
-    """The total of a count that each process makes of the rows that its trace saw."""
-    if not _holds_a_part(likelihood, options):
-        return rows
-    return float(from_all_processes(float(rows)).sum())
-
-
-def _holds_a_part(likelihood: Likelihood, options: Options) -> bool:
-    """Whether the trace saw only this process's rows. A global array shows it all of them."""
-    return spans_processes(options.devices or ()) and not any(map(is_global, likelihood.arrays))
-
-
-def _mixing_formula(dataset: Dataset) -> str:
-    calls = {call for formula in dataset.formulas.values() for call in formula.calls}
-    mixing = sorted(call for call in calls if not is_rowwise(call))
-    return f"a formula calls {listing(mixing)}, which may depend on other rows" if mixing else ""
+def over_processes(task: Task, count: np.ndarray) -> np.ndarray:
+    """The total of a count that each process makes of its own rows."""
+    return from_all_processes(count).sum(0) if task.holds_some_rows else count
 
 
 def _is_common(content: bytes) -> bool:

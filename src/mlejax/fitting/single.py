@@ -22,17 +22,17 @@ _SAMPLE_BYTES = 2**27
 Outcome = tuple[Verdict, list[Rival]]
 
 
-def maximise(
+def best_maximum(
     problems: Batch, start: np.ndarray, options: Options, context: Context, is_dense: bool
 ) -> Outcome | None:
     """The verdict and its rivals, or None if the likelihood is finite nowhere near `start`."""
     # With very many parameters, the factorisations are the work and should have all cores.
     is_threaded = problems.objective.rows > 4096 and start.shape[1] < 1000
     with serial_blas if is_threaded else nullcontext():
-        return _maximise(problems, start, options, context, is_dense)
+        return _best_maximum(problems, start, options, context, is_dense)
 
 
-def _maximise(
+def _best_maximum(
     problems: Batch, start: np.ndarray, options: Options, context: Context, is_dense: bool
 ) -> Outcome | None:
     rng = np.random.default_rng(options.seed)

@@ -1,54 +1,44 @@
 """The estimates as a pure JAX function of the data."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.data import Dataset
-from mlejax.errors import InputError, listing
-from mlejax.fitting import checks
-from mlejax.fitting.batches.buckets import with_mask
-from mlejax.fitting.options import Options, split_keywords
-from mlejax.fitting.prepare import supplies_mask
+from mlejax.arrays import PyTree
+from mlejax.compile.tracing import with_mask
+from mlejax.data.traced import TracedDataset, is_traced
+from mlejax.fitting.indices import doubtful_indices
+from mlejax.fitting.task import Task
 from mlejax.objective.blocks import poison
 from mlejax.objective.lanes import Derivatives, LaneForm, Lanes
-from mlejax.parameters.specification import Specification
 from mlejax.solve.lockstep import Rules, Status, lockstep, starting_table
-from mlejax.trace.capture import capture, data_leaves
-from mlejax.trace.likelihood import Likelihood, analyse
-from mlejax.workflow.traced_inputs import bind_traced, is_traced, traced_start
+from mlejax.trace.capture import data_leaves
+from mlejax.trace.likelihood import Likelihood
 
-_OPTIONS = ("start", "fix", "freq_weights", "sampling_weights", "missing", "max_iter", "tol")
 _ITERATIONS = 300
 _ATTEMPTS = 12
+_Attempt = tuple[jax.Array, jax.Array, jax.Array]  # the point, its status, and the attempts so far
 
 
-def estimate(spec: Specification, data: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    options, request = split_keywords(spec, keywords)
-    if others := sorted(keywords.keys() - request.keywords.keys() - set(_OPTIONS)):
-        raise InputError(
-            f"`estimate` takes the options {listing(_OPTIONS)}, not {others[0]!r}. Use `fit`."
-        )
-    dataset = bind_traced(data, request)
-    if supplies_mask(spec, dataset.arguments):
-        dataset = with_mask(dataset, partial(np.ones, dtype=bool))
-    layout, start, held = traced_start(spec, dataset, options)
-    likelihood = analyse(capture(spec.function, layout, dataset.arguments, dataset.shared))
-    if dataset.weights is not None:
-        checks.require_rows(likelihood, "A weighted estimate")
-        checks.require_weights_fit(likelihood, dataset.weights, dataset.weight_kind)
-    if dataset.kept is not None and likelihood.rows is None:
-        raise InputError(f'missing="drop" needs independent rows, but {likelihood.obstacle}.')
-    rules = Rules.of(layout.box, held, options.tol, options.max_iter or _ITERATIONS)
-    # Captured arrays may be traced too, so all are passed in.
-    lane = Lanes(tuple(map(jnp.asarray, likelihood.arrays)), dataset.weights, None)
-    x = _maximiser(_single_lane(likelihood), rules, held)(start, lane)
-    return layout.arguments(x * _one_or_nan(dataset, options))
+def traced_maximum(task: Task) -> dict[str, PyTree]:
+    data, options, (start, held) = task.data, task.options, (task.start.traced, task.start.held)
+    assert isinstance(data, TracedDataset) and start is not None
+    dataset = with_mask(task.spec, replace(data.example, arguments=data.arguments))
+    likelihood = task.likelihood.reading(data_leaves(dataset.arguments))
+    if not held.all():
+        rules = Rules.of(task.layout.box, held, options.tol, options.max_iter or _ITERATIONS)
+        # Captured arrays may be traced too, so all are passed in.
+        lane = Lanes(tuple(map(jnp.asarray, likelihood.arrays)), data.weights, None)
+        start = _maximiser(_single_lane(likelihood), rules, held)(start, lane)
+    # A traced value cannot raise, so what `fit` would refuse gives NaN.
+    watched = [] if options.missing == "keep" else filter(is_traced, data_leaves(dataset.unshared))
+    is_negative = data.weights is not None and (data.weights < 0).any()
+    return task.layout.arguments(
+        start * (jnp.where(is_negative, jnp.nan, 1.0) + poison(list(watched)))
+    )
 
 
 def _single_lane(likelihood: Likelihood) -> LaneForm:
@@ -56,18 +46,10 @@ def _single_lane(likelihood: Likelihood) -> LaneForm:
 
     The caller decides where it runs, so it is shaped for no one platform.
     """
-    if checks.doubtful_indices(likelihood):
+    if doubtful_indices(likelihood):
         likelihood = likelihood.strict()
     bare = replace(likelihood, arrays=(), rows=None)
     return LaneForm(bare, (False,) * len(likelihood.arrays), False, 1, "any")
-
-
-def _one_or_nan(dataset: Dataset, options: Options) -> jax.Array:
-    """NaN for the data that `fit` would refuse, since a traced value cannot raise."""
-    own = {name: tree for name, tree in dataset.arguments.items() if name not in dataset.shared}
-    watched = [] if options.missing == "keep" else filter(is_traced, data_leaves(own))
-    is_negative = dataset.weights is not None and (dataset.weights < 0).any()
-    return jnp.where(is_negative, jnp.nan, 1.0) + poison(list(watched))
 
 
 def _maximiser(
@@ -76,7 +58,7 @@ def _maximiser(
     """From a start and the data to the maximum, with derivatives that skip the iterations."""
     # A `while` loop has forward derivatives only.
     has_loop = any(op.name == "while" for _, op in form.likelihood.terms.program.all_ops())
-    differentiate: Any = jax.jacfwd if has_loop else jax.jacrev
+    differentiate = jax.jacfwd if has_loop else jax.jacrev
     gradient = differentiate(lambda x, lane: form.parts(x, lane).total())
 
     @jax.custom_jvp
@@ -85,7 +67,9 @@ def _maximiser(
         return _climb(form.derivatives(lanes, 1, True), start, rules)
 
     @maximum.defjvp
-    def implicit(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def implicit(
+        primals: tuple[jax.Array, Lanes], tangents: tuple[jax.Array, Lanes]
+    ) -> tuple[jax.Array, jax.Array]:
         """The gradient stays zero as the data moves, which says how the maximum must move."""
         x, lane = maximum(*primals), primals[1]
         moved = jnp.where(held, tangents[0], 0.0)
@@ -105,11 +89,11 @@ def _climb(derivatives: Derivatives, start: jax.Array, rules: Rules) -> jax.Arra
     Starting again from there tells the two apart.
     """
 
-    def is_open(carry: Any) -> jax.Array:
+    def is_open(carry: _Attempt) -> jax.Array:
         _, status, attempts = carry
         return (status == Status.LEVELLING) & (attempts < _ATTEMPTS)
 
-    def attempt(carry: Any) -> Any:
+    def attempt(carry: _Attempt) -> _Attempt:
         x, _, attempts = carry
         lane, _ = lockstep(derivatives, starting_table(x[:, None], xp=jnp), rules, 0, False)
         return lane.x[:, 0], lane.status[0], attempts + 1

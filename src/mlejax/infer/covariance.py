@@ -1,13 +1,25 @@
 """Covariances other than the inverse of the observed information."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.diagnose.verdict import Verdict
-from mlejax.errors import InputError, suggestion
-from mlejax.fitting.cov_options import NO_FACTOR, Cluster, Hac, Robust, Survey
+from mlejax.data.records import WeightKind
+from mlejax.errors import InputError
+from mlejax.fitting.cov_options import (
+    NO_FACTOR,
+    SMALLEST,
+    Cluster,
+    Cov,
+    Hac,
+    Survey,
+    has_dependent_rows,
+)
+from mlejax.fitting.estimates import Errors, Estimates
+from mlejax.fitting.task import Task
+from mlejax.infer.rank import RANK_DEFICIENT, Evidence, deficiencies
+from mlejax.infer.score_passes import score_passes
 from mlejax.infer.score_variance import (
     Passes,
     bartlett,
@@ -20,128 +32,149 @@ from mlejax.objective.threads import serial_blas
 from mlejax.solve.problem import Batch, take
 from mlejax.solve.quadratic import diagonal, transposed
 
-_NAMED = ("auto", "observed", "opg", "robust")
-
-# For each of the problems at its point: passes over its rows, with codes for any clusters.
-Scoring = Callable[[Batch, np.ndarray, Cluster | None], Iterator[Passes]]
-
-
-class Rows(NamedTuple):
-    """What the sandwiches need to know about the observations of one or many datasets."""
-
-    scoring: Scoring
-    weight_kind: str | None
-    counts: np.ndarray  # for each dataset, with frequency weights counted
+_OF_MODEL = {
+    None: (Errors.NONE, "not computed"),
+    "observed": (Errors.OBSERVED, "observed information"),
+    "opg": (Errors.OPG, "outer product of the scores"),
+}
 
 
-class Covariance(NamedTuple):
-    matrix: np.ndarray | None  # of the working coordinates; those that were held stay held
-    description: str
+class ScoreVariance(NamedTuple):
+    matrix: np.ndarray
+    evidence: list[Evidence]  # one for each way of clustering
 
 
-def checked_kind(cov: Any, weight_kind: str | None) -> Any:
-    """The option `cov`, with "auto" decided."""
-    is_named = isinstance(cov, str) and cov in _NAMED
-    if not is_named and not isinstance(cov, Robust | Cluster | Hac | None):
-        raise InputError(
-            f"`cov` must be one of {', '.join(map(repr, _NAMED))}, mle.robust(factor), "
-            f"mle.cluster(*groups), mle.hac(lags), mle.survey(...) or None, "
-            f"not {cov!r}." + (suggestion(cov, _NAMED) if isinstance(cov, str) else "")
+def with_errors(task: Task, estimates: Estimates) -> Estimates:
+    """`estimates` with the kind of covariance that the task asks for."""
+    kind, clusters = task.options.cov, []
+    notes = {
+        i: tuple(p for p in own if p.kind != RANK_DEFICIENT) for i, own in estimates.notes.items()
+    }
+    if kind is None:
+        estimates = estimates.with_covariance(None)
+    elif kind != "observed":
+        verdict = estimates.details()[0]
+        matrix, lacks = (
+            np.full_like(verdict.covariance, np.nan),
+            np.zeros(verdict.causes.shape, bool),
         )
-    if weight_kind == "sampling" and cov in ("observed", "opg"):
-        raise InputError(
-            f"With sampling weights, cov={cov!r} would depend on the weights' scale. Leave `cov` "
-            "out to get the sandwich, or use `freq_weights` if the weights count repeated rows."
-        )
-    if weight_kind == "frequency" and isinstance(cov, Hac):
-        raise InputError(
-            "`hac` needs rows in time order, which frequency weights do not have. Repeat the rows."
-        )
-    if weight_kind == "frequency" and isinstance(cov, Survey):
-        raise InputError("`survey` needs one row for each observation, with `sampling_weights`.")
-    if cov == "auto":
-        return "robust" if weight_kind == "sampling" else "observed"
-    return cov
-
-
-def covariance(kind: Any, parts: tuple[Batch, ...], verdict: Verdict, rows: Rows) -> Covariance:
-    """For every dataset in `verdict`. Between them, `parts` hold the datasets that were solved."""
-    if kind is None or kind == "observed":
-        return Covariance(None if kind is None else verdict.covariance, described(kind))
-    matrix, clusters = np.full_like(verdict.covariance, np.nan), None
-    for problems in parts:
-        if (chosen := np.flatnonzero(verdict.is_maximum[problems.datasets])).size:
-            own = take(verdict, problems.datasets[chosen])
+        for batch in task.batches:
+            if not (batch := batch[verdict.is_maximum[batch.datasets]]).datasets.size:
+                continue
+            own = take(verdict, batch.datasets)
             free = diagonal(own.covariance) > 0
-            middle, clusters = meat(kind, problems[chosen], own.point.x, free, rows)
-            found = inverse(middle, free) if kind == "opg" else _sandwich(own.covariance, middle)
-            matrix[problems.datasets[chosen]] = found
-    if len(matrix) == 1 and clusters is not None and clusters.min() < 2:
-        raise InputError("Clustered errors need at least two clusters, but all rows are in one.")
-    return Covariance(matrix, described(kind, clusters if len(matrix) == 1 else None))
+            found = score_variances(task, kind, batch, own.point.x, free)
+            middle, clusters = (
+                np.array([f.matrix for f in found]),
+                [e.count for e in found[0].evidence],
+            )
+            if task.count is None and type(kind) is Cluster and min(clusters) < 2:
+                raise InputError(
+                    "Clustered errors need at least two clusters, but all rows are in one."
+                )
+            matrix[batch.datasets] = (
+                inverse(middle, free) if kind == "opg" else _sandwich(own.covariance, middle)
+            )
+            for i, lacking, problem in deficiencies(task, batch, own, [f.evidence for f in found]):
+                lacks[i], notes[i] = lacking, (*notes.get(i, ()), problem)
+        estimates = estimates.with_covariance(matrix, lacks)
+    elif estimates.errors_kind != Errors.OBSERVED:
+        estimates = estimates.with_covariance(estimates.details()[0].covariance)
+    errors_kind, cov_type = _described(kind, clusters if task.count is None else [])
+    estimates = replace(estimates, errors_kind=errors_kind, cov_type=cov_type, notes=notes)
+    return _given_the_others(task, estimates)
 
 
-def is_sandwich(description: str) -> bool:
-    """Whether the covariance so `described` allows for a model that is wrong."""
-    return description not in map(described, (None, "observed", "opg"))
+def _given_the_others(task: Task, estimates: Estimates) -> Estimates:
+    """REML's coefficients get their covariance given the other parameters: inv(X' inv(V) X)."""
+    if task.integration is None or not len(positions := task.integration.coefficients):
+        return estimates
+    verdict, covariance = estimates.details()
+    if covariance is None or not estimates.is_maximum[0]:
+        return estimates
+    own = task.layout.own_coordinates[positions]
+    covariance, block = covariance.copy(), np.ix_(np.zeros(1, int), own, own)
+    covariance[:, own], covariance[:, :, own] = 0.0, 0.0
+    covariance[block] = np.linalg.inv(verdict.point.information[block])
+    return estimates.with_covariance(covariance)
 
 
-def described(kind: Any, clusters: np.ndarray | None = None) -> str:
+def _described(kind: Cov, clusters: list[float]) -> tuple[Errors, str]:
     if kind in (None, "observed", "opg"):
-        known = {"observed": "observed information", "opg": "outer product of the scores"}
-        return known.get(kind, "not computed")
+        return _OF_MODEL[kind]
     if isinstance(kind, Survey):
         correction = "" if kind.population is None else ", finite population"
         counts = f"{len(kind.strata):,} units, {kind.strata.max() + 1:,} strata"
-        return f"survey design ({counts}{correction})"
+        return Errors.DEPENDENT, f"survey design ({counts}{correction})"
     name, factor = "sandwich", getattr(kind, "factor", NO_FACTOR)
     if isinstance(kind, Hac):
         name = f"Newey-West (Bartlett, {kind.lags} lags)"
     elif isinstance(kind, Cluster):
-        sizes = [""] * len(kind.names) if clusters is None else [f" (G = {g:,})" for g in clusters]
+        sizes = [f" (G = {count:,})" for count in clusters] or [""] * len(kind.names)
         name = "clustered by " + " and ".join(map(str.__add__, kind.names, sizes))
-    return f"{name}, with {'no small-sample factor' if factor == NO_FACTOR else 'factor ' + factor}"
+    scaling = "no small-sample factor" if factor == NO_FACTOR else f"factor {factor}"
+    return Errors.DEPENDENT if has_dependent_rows(
+        kind
+    ) else Errors.ROBUST, f"{name}, with {scaling}"
 
 
-def meat(
-    kind: Any, problems: Batch, x: np.ndarray, free: np.ndarray, rows: Rows
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """The variance of the total score in the `free` coordinates, and the numbers of clusters."""
-    size, clusters = x.shape[1], None
+def score_variances(
+    task: Task, kind: Cov, batch: Batch, x: np.ndarray, free: np.ndarray
+) -> list[ScoreVariance]:
+    """For each problem, the variance of its total score in the `free` coordinates."""
+    nobs = task.nobs[batch.datasets] if task.integration is None else np.array([_groups(task)])
     with np.errstate(all="ignore"), serial_blas:
-        if isinstance(kind, Survey):
-            totals = (cluster_totals(own(), size) for own in rows.scoring(problems, x, kind))
-            middle = np.array([stratified(own, kind.strata, kind.population) for own in totals])
-        elif isinstance(kind, Cluster):
-            found = [_by_cluster(kind, own, size) for own in rows.scoring(problems, x, kind)]
-            middle, clusters = np.array([own for own, _ in found]), found[0][1]
-        elif isinstance(kind, Hac):
-            if kind.lags >= rows.counts.max():
-                raise InputError(f"`hac` has {kind.lags:,} lags, but needs fewer lags than rows.")
-            passes = rows.scoring(problems, x, None)
-            middle = np.array([bartlett(own(), kind.lags, size) for own in passes])
+        if isinstance(kind, Hac) and kind.lags >= nobs.max():
+            raise InputError(f"`hac` has {kind.lags:,} lags, but needs fewer lags than rows.")
+        if isinstance(kind, Cluster | Hac):
+            passes = score_passes(task, batch, x, kind if isinstance(kind, Cluster) else None)
+            found = [dependent_variance(kind, own, x.shape[1]) for own in passes]
         else:
-            outer = "outer squared" if rows.weight_kind == "sampling" else "outer"
-            middle = problems.objective.evaluate(x, problems.datasets, outer).information
-        factor = _row_factor(kind, rows.counts[problems.datasets], free.sum(1))
-        return np.where(free[:, None] & free[:, :, None], middle * factor, 0.0), clusters
+            outer = "outer squared" if task.weight_kind == WeightKind.SAMPLING else "outer"
+            matrices = batch.objective.evaluate(x, batch.datasets, outer).information
+            found = [ScoreVariance(own, [Evidence(own, np.inf)]) for own in matrices]
+        factors, masks = _row_factor(kind, nobs, free.sum(1)), free[:, None] & free[:, :, None]
+        matrices = np.where(masks, np.array([own.matrix for own in found]) * factors, 0.0)
+    return [
+        ScoreVariance(matrix, own.evidence) for matrix, own in zip(matrices, found, strict=True)
+    ]
 
 
-def _row_factor(kind: Any, n: np.ndarray, k: np.ndarray) -> np.ndarray:
-    spare = np.where(n > k, n - k, np.nan)
-    known = {"n/(n-1)": n / (n - 1), "n/(n-k)": n / spare, "(n-1)/(n-k)": (n - 1) / spare}
-    formula = getattr(kind, "factor", NO_FACTOR).split()[-1]
-    return known.get(formula, np.ones(len(n)))[:, None, None]
+def _groups(task: Task) -> float:
+    """The number of terms of an integrated likelihood, with their weights counted."""
+    terms = task.parts[0].likelihood.terms.count
+    return terms * replace(task.data.example, weights=task.weights).mean_count
 
 
-def _by_cluster(kind: Cluster, passes: Passes, size: int) -> tuple[np.ndarray, np.ndarray]:
+def dependent_variance(kind: Cluster | Hac, passes: Passes, size: int) -> ScoreVariance:
+    """Of the total of any `size` values that each row has."""
+    if isinstance(kind, Hac):
+        return ScoreVariance(
+            matrix := bartlett(passes(), kind.lags, size), [Evidence(matrix, np.inf)]
+        )
+    if isinstance(kind, Survey):
+        totals = cluster_totals(passes(), size, len(kind.strata))
+        matrix = stratified(totals, kind.strata, kind.population)
+        sampled = np.bincount(kind.strata)[kind.strata]
+        has_census = kind.population is not None and (kind.population == sampled).any()
+        # Where all of a stratum was sampled, a variance of zero is the truth.
+        count = len(kind.strata) - kind.strata.max()
+        return ScoreVariance(matrix, [] if has_census else [Evidence(matrix, count)])
     ways = len(kind.groups)
     products, counts = clustered(passes, ways, size)
     scales = np.array([(-1.0) ** (len(some) + 1) for some in crossings(ways)])
     if kind.factor != NO_FACTOR:
-        used = counts.min() if kind.factor.startswith("min") else counts
+        used = counts.min() if kind.factor == SMALLEST else counts
         scales *= used / (used - 1)
-    return np.tensordot(scales, products, 1) * (1 if counts.min() > 1 else np.nan), counts[:ways]
+    matrix = np.tensordot(scales, products, 1) * (1 if counts.min() > 1 else np.nan)
+    return ScoreVariance(matrix, list(map(Evidence, products[:ways], counts[:ways].tolist())))
+
+
+def _row_factor(kind: Cov, n: np.ndarray, k: np.ndarray) -> np.ndarray:
+    spare = np.where(n > k, n - k, np.nan)
+    known = {"n/(n-1)": n / (n - 1), "n/(n-k)": n / spare, "(n-1)/(n-k)": (n - 1) / spare}
+    formula = getattr(kind, "factor", NO_FACTOR).split()[-1]
+    return known.get(formula, np.ones(len(n)))[:, None, None]
 
 
 def _sandwich(bread: np.ndarray, middle: np.ndarray) -> np.ndarray:

@@ -27,6 +27,7 @@ class Searches(NamedTuple):
     estimate: np.ndarray  # of the quantity
     side: np.ndarray  # -1 or 1
     end: np.ndarray  # of the quantity's range on that side
+    z: np.ndarray  # the root of twice the fall that is sought
 
 
 class Limits(NamedTuple):
@@ -40,13 +41,13 @@ def higher_than(top: np.ndarray) -> np.ndarray:
     return top + 1e-3 + 1e-10 * np.abs(top)
 
 
-def joint_limits(pins: Pins, searches: Searches, covariance: np.ndarray, z: float) -> np.ndarray:
+def joint_limits(pins: Pins, searches: Searches, covariance: np.ndarray) -> np.ndarray:
     """Limits of coordinates at a regular maximum; NaN where the quick way does not lead to one.
 
     Newton's method solves for the limit and the other coordinates at once, as Venzon and
     Moolgavkar do, which takes one to three evaluations.
     """
-    problems, j, scale = pins.problems, pins.index[:, 0], pins.scale[:, 0]
+    problems, j, scale, z = pins.problems, pins.index[:, 0], pins.scale[:, 0], searches.z
     i, limit = np.arange(len(j)), np.full(len(j), np.nan)
     x = searches.x + covariance[i, j] * (searches.side * z / scale)[:, None]
     # Across a kink the quadratic model is less exact than its third derivative suggests.
@@ -55,23 +56,21 @@ def joint_limits(pins: Pins, searches: Searches, covariance: np.ndarray, z: floa
         is_interior = (problems.lower < x[i]) & (x[i] < problems.upper)
         if not (i := i[(is_interior | problems.held[i]).all(1)]).size:
             break
-        x[i], length = _joint_step(pins[i], take(searches, i), x[i], z)
+        x[i], length = _joint_step(pins[i], take(searches, i), x[i])
         # How far Wald's limit was off shows the third derivative, which the step has left out.
-        skew[i] = np.maximum(skew[i], 6 * length / z**2)
-        is_done = skew[i] * length**3 / 6 < _JOINT_ERROR * z**2
-        done, i = i[is_done], i[~is_done & (length < z)]
+        skew[i] = np.maximum(skew[i], 6 * length / z[i] ** 2)
+        is_done = skew[i] * length**3 / 6 < _JOINT_ERROR * z[i] ** 2
+        done, i = i[is_done], i[~is_done & (length < z[i])]
         limit[done] = x[done, j[done]]
     distance = (limit - searches.estimate) * searches.side
     is_near = (distance > 0) & (distance < _LOPSIDED * z * scale)
     return np.where(is_near & (_within(searches, limit) == limit), limit, np.nan)
 
 
-def _joint_step(
-    pins: Pins, searches: Searches, x: np.ndarray, z: float
-) -> tuple[np.ndarray, np.ndarray]:
+def _joint_step(pins: Pins, searches: Searches, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The limit of the quadratic model at `x`, and the distance to it; NaN if that is unsound."""
     _, value, gradient, information = pins.problems.at(x)
-    own, side = (np.arange(len(x)), pins.index[:, 0]), searches.side
+    own, side, z = (np.arange(len(x)), pins.index[:, 0]), searches.side, searches.z
     axis = np.arange(x.shape[1]) == pins.index
     spread, coupling = inverse(information, ~pins.problems.held & ~axis), information[own]
     climb, drift = ((spread @ vector[..., None])[..., 0] for vector in (gradient, coupling))
@@ -92,7 +91,7 @@ class _Bracket(NamedTuple):
     far: np.ndarray  # the nearest value known to be below the cut, or NaN
 
 
-def bracketed_limits(pins: Pins, searches: Searches, z: float) -> Limits:
+def bracketed_limits(pins: Pins, searches: Searches) -> Limits:
     """Walk outward along the profile until it is below the cut, then close in on the crossing."""
     count, scale = len(searches.top), pins.scale[:, 0]
     found = Limits(np.full(count, np.nan), searches.x.copy(), searches.top.copy())
@@ -100,14 +99,14 @@ def bracketed_limits(pins: Pins, searches: Searches, z: float) -> Limits:
     bracket = _Bracket(top, searches.estimate.copy(), np.full(count, np.nan))
     i, trial = (
         np.arange(count),
-        _within(searches, searches.estimate + searches.side * z * scale / 2),
+        _within(searches, searches.estimate + searches.side * searches.z * scale / 2),
     )
     for attempt in range(_ROUNDS):
         own, before, at = take(searches, i), take(bracket.inside, i), trial[i]
         point = pinned(pins[i], before.x, at[:, None], before.slope)
         is_higher = _note_higher(found, i, point)
         root = np.sqrt(2 * np.maximum(own.top - point.value, 0))
-        is_inside, is_met = root < z, np.abs(root - z) < 1e-7 + 1e-14 * np.abs(own.top)
+        is_inside, is_met = root < own.z, np.abs(root - own.z) < 1e-7 + 1e-14 * np.abs(own.top)
         put(bracket.inside, i[is_inside], take(point, is_inside))
         bracket.near[i[is_inside]], bracket.far[i[~is_inside]] = at[is_inside], at[~is_inside]
         near, far = bracket.near[i], bracket.far[i]
@@ -118,11 +117,11 @@ def bracketed_limits(pins: Pins, searches: Searches, z: float) -> Limits:
         found.limit[i[is_done]] = np.where(point.is_solved | is_open, limit, np.nan)[is_done]
 
         # The root of twice the fall is nearly linear in the quantity, so Newton's step is good.
-        guess = at + (root - z) * root / point.slope[:, 0]
+        guess = at + (root - own.z) * root / point.slope[:, 0]
         trial[i] = _next_trial(own, near, far, guess, attempt > 12 and attempt % 2 == 0)
         if not (i := i[~is_done & ~is_higher]).size:
             break
-    _look_between(pins, searches, found, z)
+    _look_between(pins, searches, found)
     return found
 
 
@@ -149,10 +148,12 @@ def _is_tight(
     return np.abs(far - near) < 1e-8 * unit + 1e-15 * np.abs(far)
 
 
-def _look_between(pins: Pins, searches: Searches, found: Limits, z: float) -> None:
+def _look_between(pins: Pins, searches: Searches, found: Limits) -> None:
     """Where a limit lies oddly far out, look for a higher maximum that the steps passed over."""
     reach = found.limit - searches.estimate
-    i = np.flatnonzero(np.isfinite(reach) & (np.abs(reach) > _LOPSIDED * z * pins.scale[:, 0]))
+    i = np.flatnonzero(
+        np.isfinite(reach) & (np.abs(reach) > _LOPSIDED * searches.z * pins.scale[:, 0])
+    )
     x, slope = searches.x[i], np.zeros((len(i), 1))
     for share in np.linspace(0, 1, _SPOT_CHECKS + 2)[1:-1] if i.size else ():
         point = pinned(pins[i], x, (searches.estimate + share * reach)[i, None], slope)

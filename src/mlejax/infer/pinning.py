@@ -8,7 +8,7 @@ import numpy as np
 
 from mlejax.diagnose.examine import diagnose
 from mlejax.diagnose.verdict import Context
-from mlejax.infer.quantities import Curve
+from mlejax.infer.delta import Curve
 from mlejax.objective.interface import Objective, Point
 from mlejax.solve.feasible import finite_start
 from mlejax.solve.newton import newton

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.diagnose.verdict import Cause, Context, Verdict
+from mlejax.fitting.estimates import Errors, Estimates
+from mlejax.fitting.task import Task
+from mlejax.infer.delta import Curve, natural_curve, working_covariance
 from mlejax.infer.limits import Searches, bracketed_limits, joint_limits
 from mlejax.infer.pinning import Pins, pinned
-from mlejax.infer.quantities import Curve, natural_curve
 from mlejax.objective.threads import serial_blas
 from mlejax.parameters.layout import Layout
 from mlejax.parameters.transforms import Interval
@@ -36,36 +38,37 @@ class Intervals(NamedTuple):
 
 def natural_targets(layout: Layout, elements: np.ndarray) -> Targets:
     """Natural values as targets. If all are coordinates too, they can simply be held."""
-    ends, coordinates = layout.limits[:, elements], own_coordinates(layout)[elements]
+    ends, coordinates = layout.limits[:, elements], layout.own_coordinates[elements]
     if (coordinates >= 0).all():
         return Targets(coordinates, None, ends, elements)
     return Targets(elements, natural_curve(layout), ends, elements)
 
 
-def own_coordinates(layout: Layout) -> np.ndarray:
-    """For each natural value, the coordinate that equals it, or -1."""
-    found = np.full(layout.limits.shape[1], -1)
-    for leaf in layout.leaves.values():
-        if isinstance(leaf.transform, Interval):
-            found[leaf.elements] = np.arange(leaf.coordinates.start, leaf.coordinates.stop)
-    return found
+def intervals(task: Task, estimates: Estimates, targets: Targets, z: float) -> Intervals:
+    """Where twice the fall of each profile is z squared. NaN for a dataset with no maximum.
 
-
-def intervals(
-    parts: Sequence[Batch], context: Context, verdict: Verdict, targets: Targets, z: float
-) -> Intervals:
-    """Where twice the fall of each profile is z squared. NaN for a dataset with no maximum."""
+    If rows depend on each other, that is multiplied by the quantity's design effect: its variance
+    by the sandwich over its variance by the information. Without a sandwich the limits are NaN.
+    """
+    verdict = estimates.details()[0]
     point, count = verdict.point, len(targets.index)
     found = Intervals(np.full((len(point.x), count, 2), np.nan), point.x.copy(), point.value.copy())
     step = max(2, _HESSIAN_VALUES // point.x.shape[1] ** 2)
-    for problems in parts:
+    for problems in task.batches:
         chosen = np.flatnonzero(verdict.is_maximum[problems.datasets])
         for first in range(0, total := len(chosen) * count * 2, step):
             numbers = np.arange(first, min(first + step, total))
             problem, quantity, side = np.unravel_index(numbers, (len(chosen), count, 2))
             with np.errstate(all="ignore"), serial_blas:
                 _search(
-                    problems[chosen[problem]], context, verdict, targets, quantity, side, z, found
+                    problems[chosen[problem]],
+                    task.context,
+                    estimates,
+                    targets,
+                    quantity,
+                    side,
+                    z,
+                    found,
                 )
     return found
 
@@ -73,30 +76,48 @@ def intervals(
 def _search(
     problems: Batch,
     context: Context,
-    verdict: Verdict,
+    estimates: Estimates,
     targets: Targets,
     quantity: np.ndarray,
     side: np.ndarray,
     z: float,
     found: Intervals,
 ) -> None:
-    own, index, sign = take(verdict, problems.datasets), targets.index[quantity], 2.0 * side - 1
+    own, index, sign = (
+        take(estimates.details()[0], problems.datasets),
+        targets.index[quantity],
+        2.0 * side - 1,
+    )
     estimate, scale, is_fixed = _measured(problems, own, targets.curve, index)
     pins = Pins(problems, context, index[:, None], scale[:, None], targets.curve)
-    searches = Searches(own.point.x, own.point.value, estimate, sign, targets.ends[side, quantity])
+    effects = _design_effects(estimates, problems.datasets, targets.curve, index)
+    end, cut = targets.ends[side, quantity], z * np.sqrt(effects)
+    searches = Searches(own.point.x, own.point.value, estimate, sign, end, cut)
     limit = np.where(is_fixed | (estimate == searches.end), estimate, np.nan)
     if targets.elements is not None:
         at = np.arange(len(index)), targets.elements[quantity]
         runs_off = (own.causes[at] == Cause.DIVERGING) & (own.signs[at] == sign)
         limit = np.where(runs_off, searches.end, limit)
     if targets.curve is None and (i := np.flatnonzero(np.isnan(limit) & (own.worst == 0))).size:
-        limit[i] = joint_limits(pins[i], take(searches, i), own.covariance[i], z)
-    if (i := np.flatnonzero(np.isnan(limit) & np.isfinite(estimate))).size:
-        limit[i], best, value = bracketed_limits(pins[i], take(searches, i), z)
+        limit[i] = joint_limits(pins[i], take(searches, i), own.covariance[i])
+    if (i := np.flatnonzero(np.isnan(limit) & np.isfinite(estimate + cut))).size:
+        limit[i], best, value = bracketed_limits(pins[i], take(searches, i))
         for k in np.flatnonzero(value > searches.top[i]):
             if value[k] > found.best_value[dataset := problems.datasets[i[k]]]:
                 found.best[dataset], found.best_value[dataset] = best[k], value[k]
     found.limits[problems.datasets, quantity, side] = limit
+
+
+def _design_effects(
+    estimates: Estimates, datasets: np.ndarray, curve: Curve | None, index: np.ndarray
+) -> np.ndarray:
+    if estimates.errors_kind != Errors.DEPENDENT:
+        return np.ones(len(index))
+    x, model = (own[datasets] for own in (estimates.x, estimates.details()[0].covariance))
+    slopes = np.eye(x.shape[1])[index] if curve is None else curve(x, index)[1]
+    sandwich, is_blank = (own[datasets] for own in working_covariance(estimates))
+    robust, plain = (np.einsum("bi,bij,bj->b", slopes, own, slopes) for own in (sandwich, model))
+    return np.where(((slopes != 0) & is_blank).any(1) | (robust <= 0), np.nan, robust / plain)
 
 
 def _measured(

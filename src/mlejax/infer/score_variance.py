@@ -1,4 +1,4 @@
-"""The middles of sandwich covariances that allow for dependence between rows."""
+"""The variance of the total score, allowing for rows that depend on each other."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlejax.data.grouping import intersected
 from mlejax.errors import InputError
 from mlejax.objective.scores import Scores
 
@@ -28,21 +29,12 @@ def crossings(ways: int) -> list[tuple[int, ...]]:
     return [some for size in range(ways) for some in combinations(range(ways), size + 1)]
 
 
-def dense_codes(labels: np.ndarray) -> np.ndarray:
-    """The rank of each label among the distinct ones."""
-    if labels.dtype.kind in "iu" and int(labels.max()) - int(labels.min()) < 4 * labels.size:
-        shifted = labels.astype(np.int64, copy=False) - int(labels.min())
-        is_used = np.bincount(shifted.ravel()) > 0  # much faster than sorting
-        return shifted if is_used.all() else (np.cumsum(is_used) - 1)[shifted]
-    return np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
-
-
 def crossed(groups: Sequence[np.ndarray]) -> list[np.ndarray]:
     """The rows' codes in each of the `crossings` of `groups`."""
     found: dict[tuple[int, ...], np.ndarray] = {}
     for some in crossings(len(groups)):
         last = groups[some[-1]]
-        found[some] = dense_codes(found[some[:-1]] * (last.max() + 1) + last) if some[1:] else last
+        found[some] = intersected(found[some[:-1]], last) if some[1:] else last
     return list(found.values())
 
 
@@ -87,9 +79,9 @@ def clustered(passes: Passes, ways: int, size: int) -> Clustered:
     return found
 
 
-def cluster_totals(pieces: Pieces, size: int) -> np.ndarray:
-    """The total score of each cluster of the first grouping."""
-    totals = np.zeros((0, size))
+def cluster_totals(pieces: Pieces, size: int, count: int = 0) -> np.ndarray:
+    """The total score of each cluster of the first grouping, of which there are at least `count`."""
+    totals = np.zeros((count, size))
     for scores, (codes, *_) in pieces:
         low = int(codes.min())
         totals = _added(totals, low, scores.totals(codes - low, int(codes.max()) + 1 - low))

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlejax.data.grouping import Grouping
 from mlejax.errors import InputError
-from mlejax.latent.conditional import Observations
+from mlejax.latent.conditional import Evaluate
 from mlejax.latent.crossed import MOST_DENSE, Crossed, Structure, structure
 from mlejax.latent.modes import peak
 from mlejax.latent.quadrature import group_integrals, group_peaks
@@ -51,7 +51,8 @@ def factors_of(groupings: Mapping[str, Grouping], sizes: Mapping[str, int | None
 
 @dataclass(frozen=True, eq=False)
 class Marginal:
-    observations: Observations
+    evaluate: Evaluate
+    count: int  # of observations
     factors: list[Factor]  # which group the observations, in the order that they are evaluated
     coefficients: np.ndarray  # the positions of the natural values that REML integrates out
     repeats: np.ndarray | None  # how often each observation counts inside the integral
@@ -65,7 +66,7 @@ class Marginal:
         """The groups' terms and a scalar, at the natural values `theta`."""
         if self.is_total:
             return jnp.zeros(0), self._total(theta)
-        terms, scalar = self._parts(theta, self._no_effects())
+        terms, scalar = self.without_effects(theta)
         if self.factors:
             (only,) = self.factors
             terms = group_integrals(self.conditional, only.grouping, only.size, points, theta)
@@ -98,7 +99,7 @@ class Marginal:
     def _whole(self, theta: jax.Array) -> Whole:
         def total(values: jax.Array) -> jax.Array:
             moved = with_coefficients(theta, self.coefficients, values)
-            terms, scalar = self._parts(moved, self._no_effects())
+            terms, scalar = self.without_effects(moved)
             return terms.sum() + scalar
 
         return Whole(total)
@@ -111,14 +112,15 @@ class Marginal:
         return Crossed(layout, terms)
 
     def _parts(self, theta: jax.Array, effects: jax.Array) -> tuple[jax.Array, jax.Array]:
-        terms, scalar = self.observations.evaluate(theta, effects)
+        terms, scalar = self.evaluate(theta, effects)
         if self.repeats is not None:
             terms = jnp.where(self.repeats != 0, self.repeats * terms, 0.0)
         return terms, scalar
 
-    def _no_effects(self) -> jax.Array:
+    def without_effects(self, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The observations' terms and the scalar, with every effect at zero."""
         size = sum(factor.size for factor in self.factors)
-        return jnp.zeros((size, self.observations.count))
+        return self._parts(theta, jnp.zeros((size, self.count)))
 
     def _structure(self, flat: int) -> Structure:
         return structure([(factor.grouping, factor.size) for factor in self.factors], flat)

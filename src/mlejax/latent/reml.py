@@ -2,21 +2,20 @@
 
 import json
 import zlib
-from typing import Any
 
 import numpy as np
 
-from mlejax.data import Dataset
 from mlejax.data.digest import checksum
-from mlejax.errors import InputError, listing, suggestion
-from mlejax.parameters.layout import Layout
+from mlejax.data.records import Dataset
+from mlejax.errors import InputError
+from mlejax.parameters.layout import Labels, Layout
 from mlejax.parameters.transforms import Interval
 from mlejax.trace.likelihood import Likelihood
 
 _PRODUCTS = ("mul", "dot_general", "gather")
 
 
-def integrated_positions(reml: Any, layout: Layout, fixed: np.ndarray) -> np.ndarray:
+def integrated_positions(reml: Labels | bool, layout: Layout, fixed: np.ndarray) -> np.ndarray:
     """Where the values that `reml` names are in the natural vector, less any that are fixed."""
     if reml is None or reml is False:
         return np.zeros(0, int)
@@ -27,17 +26,7 @@ def integrated_positions(reml: Any, layout: Layout, fixed: np.ndarray) -> np.nda
             f"not {reml!r}."
         )
     owners = [leaf for leaf in layout.leaves.values() for _ in range(leaf.start.size)]
-    chosen = np.zeros(len(fixed), bool)
-    for name in names:
-        own = [
-            label == name or label.startswith((f"{name}[", f"{name}.")) for label in layout.names
-        ]
-        if not any(own):
-            raise InputError(
-                f"`reml` names {name!r}, which is not a parameter."
-                f"{suggestion(name, layout.leaves)} The parameters are {listing(layout.names, 20)}."
-            )
-        chosen |= own
+    chosen = np.isin(np.arange(len(fixed)), layout.elements(names, "reml"))
     for i in np.flatnonzero(chosen):
         if not isinstance(owners[i].transform, Interval) or np.isfinite(layout.limits[:, i]).any():
             raise InputError(

@@ -1,28 +1,40 @@
 """Choosing the fastest way of evaluating a likelihood that its trace allows."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.compile.row_derivatives import MOST_SCALARS
+from mlejax.compile.tracing import Tracer, with_mask
 from mlejax.compile.unrolling import TooLarge
-from mlejax.data import Dataset, require_finite
-from mlejax.fitting import checks
-from mlejax.fitting.options import Options
+from mlejax.data.finite import require_finite
+from mlejax.data.records import Dataset
+from mlejax.data.streamed import StreamedData
 from mlejax.objective.blocks import BlockObjective
-from mlejax.objective.devices import default_devices, device_feed
+from mlejax.objective.devices import device_feed
 from mlejax.objective.feeds import Feed, HostFeed
 from mlejax.objective.interface import Objective
 from mlejax.objective.predictors import PredictorObjective
-from mlejax.objective.streams import ProcessFeed
+from mlejax.objective.processes import (
+    Devices,
+    ProcessFeed,
+    is_global,
+    local_devices,
+    spans_processes,
+)
+from mlejax.objective.streams import Chunk, ChunkedObjective, StreamFeed
 from mlejax.objective.whole import WholeObjective
-from mlejax.report.results import Path
+from mlejax.trace.capture import data_leaves
 from mlejax.trace.channels import find_channels
+from mlejax.trace.independence import why_not_in_pieces
 from mlejax.trace.likelihood import Likelihood
 
 _SCANNED_UP_TO = 2**20  # values; more are checked for NaN as they pass through the kernels
@@ -30,65 +42,84 @@ _MOST_DENSE_COEFFICIENTS = 5000
 _HOST_BLOCK_VALUES = 2**20
 
 
-def choose_path(
-    likelihood: Likelihood, dataset: Dataset, options: Options
+@dataclass(frozen=True)
+class Path:
+    """How the likelihood was evaluated, and why no faster way was open."""
+
+    name: str
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name}, because {self.reason}" if self.reason else self.name
+
+
+def in_memory(
+    likelihood: Likelihood, dataset: Dataset, devices: Devices, is_checked: bool
 ) -> tuple[Objective, Path]:
-    """The objective for data in memory, and how it is evaluated."""
-    devices = options.devices or default_devices(likelihood.arrays)
+    """If the data `is_checked`, a NaN in it is refused here or makes the value NaN."""
     if likelihood.rows is None:
-        if options.missing != "keep":
+        if is_checked:
             require_finite(dataset)
         objective = WholeObjective(likelihood, dataset.weights, local_devices(devices)[0])
         return objective, Path("general", likelihood.obstacle)
-    checked, columns = _checked_in_passing(likelihood, dataset, options), row_columns(likelihood)
+    checked, columns = _checked_in_passing(likelihood, dataset, is_checked), row_columns(likelihood)
     largest = max(columns, key=np.size)
     if is_global(largest) and largest.is_fully_replicated:  # each process has all of the rows
         columns, devices = list(map(np.asarray, columns)), local_devices(devices)
     feed = local_feed(likelihood, columns, dataset.weights, devices)
-    feed = ProcessFeed(feed) if spans_processes(devices) else feed
-    return row_objective(likelihood, feed, checked)
-
-
-def refuse_stray_indices(
-    likelihood: Likelihood,
-    dataset: Dataset,
-    options: Options,
-    x: np.ndarray,
-    objective: Objective | None = None,
-) -> None:
-    """Refuse an index that is out of range in these rows, with no help from other processes."""
-    if not checks.doubtful_indices(likelihood):
-        return
-    if spans_processes(options.devices or ()) and not any(map(is_global, likelihood.arrays)):
-        options, objective = replace(options, devices=local_devices(options.devices)), None
-    strict = likelihood.strict()
-    if strict.rows is None or likelihood.rows is None:  # the two must give their terms alike
-        likelihood, strict = replace(likelihood, rows=None), replace(strict, rows=None)
-        objective = None
-    plain = objective or choose_path(likelihood, dataset, options)[0]
-    checks.refuse_bad_indices(
-        likelihood, plain, lambda: choose_path(strict, dataset, options)[0], x, dataset.kept
+    return row_objective(
+        likelihood, ProcessFeed(feed) if spans_processes(devices) else feed, checked
     )
 
 
-def is_global(array: Any) -> bool:
-    """Whether this is a JAX array that several processes hold between them."""
-    return isinstance(array, jax.Array) and not array.is_fully_addressable
+def on_stream(
+    likelihood: Likelihood, stream: StreamedData, tracer: Tracer, devices: Devices
+) -> tuple[Objective, Path]:
+    """`likelihood` reads the stream's `example`."""
+    if obstacle := why_not_in_pieces(likelihood, with_mask(tracer.spec, stream.example), tracer):
+        sample = WholeObjective(likelihood, stream.example.weights, devices[0])
+        parts = partial(_whole_chunks, stream, tracer, devices[0], {})
+        rows = stream.totals.rows
+        return ChunkedObjective(parts, rows, sample.cost * rows / sample.rows), Path(
+            "general", obstacle
+        )
+
+    def columns(chunk: Dataset) -> Chunk:
+        leaves = data_leaves(with_mask(tracer.spec, chunk).arguments)
+        return row_columns(likelihood.reading(leaves)), chunk.weights
+
+    feed_for = partial(local_feed, likelihood, devices=devices, count=stream.part_rows)
+    feed: Feed = StreamFeed(
+        lambda: map(columns, stream.parts()), feed_for, columns(stream.example), stream.totals.rows
+    )
+    is_checked = (False,) * len(row_columns(likelihood))  # the reader has looked for NaN
+    feed = ProcessFeed(feed) if spans_processes(devices) else feed
+    return row_objective(likelihood, feed, is_checked)
 
 
-def local_devices(devices: Sequence[Any]) -> list[Any]:
-    return [device for device in devices if device.process_index == jax.process_index()]
-
-
-def spans_processes(devices: Sequence[Any]) -> bool:
-    return len({device.process_index for device in devices}) > 1
+def _whole_chunks(
+    stream: StreamedData,
+    tracer: Tracer,
+    device: jax.Device,
+    made: dict[tuple[int, bool], tuple[Likelihood, WholeObjective]],
+) -> Iterator[Objective]:
+    """The general path on each chunk, with any penalty in the first. `made` holds the kernels."""
+    for number, chunk in enumerate(stream.parts()):
+        if (key := (chunk.rows, number == 0)) not in made:
+            traced = tracer(chunk) if number == 0 else tracer(chunk).unpenalised()
+            made[key] = traced, WholeObjective(traced, chunk.weights, device)
+        likelihood, part = made[key][0], copy(made[key][1])
+        arrays = likelihood.reading(data_leaves(with_mask(tracer.spec, chunk).arguments)).arrays
+        weights = () if chunk.weights is None else (chunk.weights,)
+        part.arrays = jax.device_put((*arrays, *weights), device)
+        yield part
 
 
 def local_feed(
     likelihood: Likelihood,
-    columns: Sequence[Any],
+    columns: Sequence[Array],
     weights: np.ndarray | None,
-    devices: Sequence[Any],
+    devices: Devices,
     count: int = 0,
 ) -> Feed:
     """This process's rows. Blocks are sized for `count` rows, if that is given."""
@@ -102,7 +133,7 @@ def local_feed(
     return device_feed(columns, weights, local, count)
 
 
-def row_columns(likelihood: Likelihood) -> list[Any]:
+def row_columns(likelihood: Likelihood) -> list[Array]:
     """The arrays that have rows, with the row axis first."""
     assert likelihood.rows is not None
     found = [(likelihood.arrays[i], axis) for i, axis in likelihood.rows.columns]
@@ -130,7 +161,7 @@ def row_objective(
     return BlockObjective(likelihood, feed, checked), Path("blocks", reason)
 
 
-def host_block_rows(count: int, columns: Sequence[Any], size: int) -> int:
+def host_block_rows(count: int, columns: Sequence[Array], size: int) -> int:
     """One of a few sizes; for many rows, as many as fit in a core's cache."""
     if count <= 4096:
         return 128 if count <= 256 else 1024
@@ -142,12 +173,12 @@ def host_block_rows(count: int, columns: Sequence[Any], size: int) -> int:
 
 
 def _checked_in_passing(
-    likelihood: Likelihood, dataset: Dataset, options: Options
+    likelihood: Likelihood, dataset: Dataset, is_checked: bool
 ) -> tuple[bool, ...]:
     """Which columns the kernels must check for NaN. The other data is checked here."""
     assert likelihood.rows is not None
     positions = [i for i, _ in likelihood.rows.columns]
-    if options.missing == "keep":
+    if not is_checked:
         return (False,) * len(positions)
     data = likelihood.arrays[: len(likelihood.labels)]
     plain = {label: i for i, label in enumerate(likelihood.labels) if label in dataset.arguments}

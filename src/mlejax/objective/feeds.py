@@ -12,6 +12,7 @@ import numpy as np
 from mlejax.arrays import aligned_empty
 from mlejax.compile.kernels import widen
 from mlejax.compile.lending import Lent, copied, lent
+from mlejax.data.sampling import spread_rows
 from mlejax.objective.threads import in_parallel
 
 _BLOCKS_PER_TASK = 8
@@ -60,12 +61,6 @@ def host_block(
 
     own = tuple(map(rows, columns))
     return Block(own, None if weights is None else rows(weights), np.array([0, 0, count]))
-
-
-def spread_rows(total: int, count: int, rng: np.random.Generator) -> np.ndarray:
-    """One random row from each of `count` equal stretches, which suits sorted data too."""
-    edges = np.arange(count + 1) * total // count
-    return edges[:-1] + (rng.random(count) * np.diff(edges)).astype(int)
 
 
 def sum_over(function: Callable[[Any], Any], items: Iterable[Any]) -> np.ndarray:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Number
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mlejax.arrays import PyTree
 from mlejax.errors import InputError
 from mlejax.parameters.transforms import (
     Correlation,
@@ -40,11 +40,11 @@ class Coefficients:
 class Random:
     """Standard normal values, one set for each group, that are integrated out."""
 
-    by: Any
+    by: PyTree
     size: int | None
 
 
-def random(by: Any, size: int | None = None) -> Random:
+def random(by: PyTree, size: int | None = None) -> Random:
     """Independent standard normal values for each group, which are integrated out.
 
     `by` names the column of groups; a list of names groups by their combinations. The function
@@ -131,7 +131,7 @@ def coefficients(argument: str, size: int | None = None, start: ArrayLike = 0.0)
     return Coefficients(argument, size, numbers(start, "`start`"))
 
 
-def for_columns(declared: Coefficients, name: str, data: Mapping[str, Any]) -> Declaration:
+def for_columns(declared: Coefficients, name: str, data: Mapping[str, PyTree]) -> Declaration:
     """The declaration that `declared` stands for, given one dataset."""
     matrix: tuple[int, ...] = getattr(data.get(declared.argument), "shape", ())
     if len(matrix) < 2:
@@ -149,7 +149,7 @@ def for_columns(declared: Coefficients, name: str, data: Mapping[str, Any]) -> D
     return real(np.broadcast_to(declared.start, shape))
 
 
-def numbers(value: Any, what: str) -> np.ndarray:
+def numbers(value: object, what: str) -> np.ndarray:
     """`value` as a float64 array."""
     try:
         return np.asarray(value).astype(np.float64, casting="same_kind")
@@ -157,7 +157,9 @@ def numbers(value: Any, what: str) -> np.ndarray:
         raise InputError(f"{what} must be a number or an array of them, not {value!r}.") from None
 
 
-def _sized(start: Any, kind: str, ndim: int, default: Callable[[int], np.ndarray]) -> np.ndarray:
+def _sized(
+    start: int | ArrayLike, kind: str, ndim: int, default: Callable[[int], np.ndarray]
+) -> np.ndarray:
     if isinstance(start, Integral) and int(start) >= 1:
         return default(int(start))
     values = numbers(start, "`start`")

@@ -3,19 +3,20 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
+from mlejax.arrays import PyTree
 from mlejax.errors import InputError, listing, suggestion
 from mlejax.parameters.declarations import Coefficients, Declaration, Random, numbers
 from mlejax.parameters.trees import by_label
 
+Function = Callable[..., PyTree]  # one of the user's, which takes its arguments by name
 MASK = "mask"  # the argument that tells a function which of its rows are real, and not padding
 
 
 @dataclass(frozen=True, eq=False)
 class Specification:
-    function: Callable[..., Any]
-    declared: dict[str, Any]
+    function: Function
+    declared: dict[str, PyTree]
     data_arguments: dict[str, bool]  # is each one required?
     random: dict[str, Random] = field(default_factory=dict)  # these are not in `declared`
 
@@ -24,7 +25,7 @@ class Specification:
         return getattr(self.function, "__name__", "a function")
 
 
-def specify(function: Callable[..., Any], declared: dict[str, Any]) -> Specification:
+def specify(function: Function, declared: dict[str, PyTree]) -> Specification:
     arguments = named_arguments(function)
     random = {name: given for name, given in declared.items() if isinstance(given, Random)}
     estimated = {name: given for name, given in declared.items() if name not in random}
@@ -48,7 +49,7 @@ def specify(function: Callable[..., Any], declared: dict[str, Any]) -> Specifica
     return Specification(function, estimated, data, random)
 
 
-def _check_declaration(label: str, given: Any, data: Mapping[str, bool]) -> None:
+def _check_declaration(label: str, given: PyTree, data: Mapping[str, bool]) -> None:
     if isinstance(given, Random):
         raise InputError(
             f"{label!r} is a random effect inside another parameter. Make it its own argument."
@@ -62,7 +63,7 @@ def _check_declaration(label: str, given: Any, data: Mapping[str, bool]) -> None
         numbers(given, f"The declaration of {label!r}")
 
 
-def named_arguments(function: Callable[..., Any]) -> dict[str, bool]:
+def named_arguments(function: Function) -> dict[str, bool]:
     """The arguments that can be passed by name, and whether each is required."""
     found = inspect.signature(function).parameters.values()
     if positional := [p.name for p in found if p.kind is p.POSITIONAL_ONLY]:
@@ -71,9 +72,7 @@ def named_arguments(function: Callable[..., Any]) -> dict[str, bool]:
     return {p.name: p.default is p.empty for p in named}
 
 
-def chosen_arguments(
-    function: Callable[..., Any], known: Mapping[str, Any], what: str
-) -> list[str]:
+def chosen_arguments(function: Function, known: Mapping[str, PyTree], what: str) -> list[str]:
     """The names among `known` that `function` asks for."""
     wanted = named_arguments(function)
     for name, is_required in wanted.items():

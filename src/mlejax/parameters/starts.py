@@ -1,16 +1,17 @@
 """Applying `start=` and `fix=` to the declarations."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 
-from mlejax.errors import InputError, listing, suggestion
+from mlejax.arrays import PyTree
+from mlejax.errors import InputError, listing
 from mlejax.parameters.declarations import Coefficients, Declaration, numbers
 from mlejax.parameters.layout import Layout, Leaf
 from mlejax.parameters.transforms import Interval, Simplex
-from mlejax.parameters.trees import by_label, map_parameters
+from mlejax.parameters.trees import by_label, is_part, map_parameters
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,14 @@ class Start:
     x: np.ndarray  # (1 or datasets, coordinates)
     held: np.ndarray  # (coordinates,): never moved
     fixed: np.ndarray  # (natural values,): reported with zero variance
+    traced: jax.Array | None = None  # `x`, if JAX is tracing some of the values that were given
+
+    def at(self, x: np.ndarray) -> "Start":
+        return replace(self, x=np.array(x, ndmin=2))
 
 
-def settings(option: str, given: Any, call: Callable[[str, Any], Any]) -> dict[str, Any]:
-    """The value of `start=` or `fix=` by label, with functions of the data applied."""
+def by_labels(option: str, given: PyTree) -> dict[str, PyTree]:
+    """The value of `start=` or `fix=` with its nesting flattened. A None is kept."""
     if given is None:
         return {}
     if not isinstance(given, Mapping):
@@ -29,14 +34,42 @@ def settings(option: str, given: Any, call: Callable[[str, Any], Any]) -> dict[s
             f"`{option}` takes a dict by parameter name, such as {option}={{'sigma': 2.0}}, not "
             f"{type(given).__name__}. A data argument of that name must come from the table."
         )
-    return by_label(map_parameters(lambda at, v: call(at, v) if callable(v) else v, given))
+    found = {}
+    for name, value in given.items():
+        if isinstance(value, Mapping):
+            found |= by_labels(option, {f"{name}.{key}": own for key, own in value.items()})
+        else:
+            found |= {name: None} if value is None else by_label({name: value})
+    return found
 
 
-def redeclare(declared: dict[str, Any], start: dict[str, Any]) -> tuple[dict, dict[str, Any]]:
+def settings(
+    option: str, given: PyTree, call: Callable[[str, Callable[..., PyTree]], PyTree]
+) -> dict[str, PyTree]:
+    """The same, with functions of the data applied."""
+    flat = by_labels(option, given)
+    return by_labels(option, {at: call(at, v) if callable(v) else v for at, v in flat.items()})
+
+
+def combined_fixes(earlier: PyTree, later: PyTree) -> dict[str, PyTree]:
+    """Both, with the `later` one deciding. In it, None releases what was fixed."""
+    found = by_labels("fix", earlier)
+    for label, value in by_labels("fix", later).items():
+        replaced = [name for name in found if is_part(name, label)]
+        found = {name: own for name, own in found.items() if name not in replaced}
+        # A release that has done its work goes, since its label may leave with a new formula.
+        if value is not None or not replaced or any(is_part(label, name) for name in found):
+            found[label] = value
+    return found
+
+
+def redeclare(
+    declared: dict[str, PyTree], start: dict[str, PyTree]
+) -> tuple[dict, dict[str, PyTree]]:
     """`declared` with the new declarations in `start` swapped in, and the rest of `start`."""
     values = dict(start)
 
-    def swap(label: str, old: Any) -> Any:
+    def swap(label: str, old: PyTree) -> PyTree:
         is_new = isinstance(values.get(label), Declaration | Coefficients)
         return values.pop(label) if is_new else old
 
@@ -44,19 +77,22 @@ def redeclare(declared: dict[str, Any], start: dict[str, Any]) -> tuple[dict, di
 
 
 def starting_point(
-    layout: Layout, start: dict[str, Any], fix: dict[str, Any], datasets: int | None = None
+    layout: Layout, start: dict[str, PyTree], fix: dict[str, PyTree], datasets: int | None = None
 ) -> Start:
     """The checked start. With `datasets`, a value may have a leading axis of that length."""
     values = np.concatenate([leaf.start.ravel() for leaf in layout.leaves.values()])[None]
     given, fixed = np.zeros((2, values.shape[1]), bool)
     for option, chosen, marks in (("start", start, given), ("fix", fix, fixed)):
+        before = values.copy()
         # Whole parameters first, so that an element's own setting wins.
         for label in sorted(chosen, key=lambda label: label not in layout.leaves):
-            where, shape = _locate(layout, label, option)
-            new = _shaped(chosen[label], f"The {option} value of {label!r}", shape, datasets)
+            where, value = layout.select(label, option), chosen[label]
+            new = before[:, where.ravel()]
+            if value is not None:
+                new = _shaped(value, f"The {option} value of {label!r}", where.shape, datasets)
             if len(new) > len(values):
                 values = np.repeat(values, len(new), axis=0)
-            values[:, where], marks[where] = new, True
+            values[:, where.ravel()], marks[where] = new, value is not None
     parts, held = [], []
     for leaf in layout.leaves.values():
         own = _completed(leaf, values[:, leaf.elements], (given | fixed)[leaf.elements])
@@ -65,26 +101,7 @@ def starting_point(
     return Start(np.concatenate(parts, axis=1), np.concatenate(held), fixed)
 
 
-def _locate(layout: Layout, label: str, option: str) -> tuple[slice, tuple[int, ...]]:
-    if label in layout.leaves:
-        return layout.leaves[label].elements, layout.leaves[label].start.shape
-    tidy = label.replace(", ", ",")
-    for leaf in layout.leaves.values():
-        if not label.startswith(leaf.label + "["):
-            continue
-        places = [",".join(map(str, at)) for at in np.ndindex(leaf.start.shape)]
-        for names in (leaf.names(), [f"{leaf.label}[{place}]" for place in places]):
-            for spelling in {label, tidy}.intersection(names):
-                at = leaf.elements.start + names.index(spelling)
-                return slice(at, at + 1), ()
-    raise InputError(
-        f"`{option}` names {label!r}, which is not a parameter."
-        f"{suggestion(label, [*layout.leaves, *layout.names[:1000]])} "
-        f"The parameters are {listing(layout.names, 20)}."
-    )
-
-
-def _shaped(value: Any, what: str, shape: tuple[int, ...], datasets: int | None) -> np.ndarray:
+def _shaped(value: object, what: str, shape: tuple[int, ...], datasets: int | None) -> np.ndarray:
     array = numbers(value, what)
     if datasets is not None and array.shape == (datasets, *shape):
         return array.reshape(datasets, -1)
@@ -133,13 +150,13 @@ def _coordinates(leaf: Leaf, values: np.ndarray, fixed: np.ndarray) -> np.ndarra
 
 def _held(leaf: Leaf, fixed: np.ndarray) -> np.ndarray:
     """The coordinates to hold so that the `fixed` values, and no others, stay put."""
-    homes = leaf.transform.value_of_coordinate()
+    values = leaf.transform.value_of_coordinate()
     if fixed.all() or not fixed.any() or isinstance(leaf.transform, Interval):
-        return fixed[homes]
+        return fixed[values]
     if leaf.start.ndim == 2:
         fixed = fixed | fixed.reshape(leaf.start.shape).T.ravel()
-    held = fixed[homes]
-    generic = np.random.default_rng(0).uniform(0.2, 0.8, (2, homes.size))
+    held = fixed[values]
+    generic = np.random.default_rng(0).uniform(0.2, 0.8, (2, values.size))
     generic[1, held] = generic[0, held]
     first, second = leaf.transform.natural(generic, np)
     if not np.allclose(first[fixed], second[fixed]):

@@ -7,10 +7,12 @@ complex step differentiates them.
 
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
+import jax
 import numpy as np
 
+Values = TypeVar("Values", np.ndarray, jax.Array)
 _SLACK = 1e-6  # how far typed-in values may miss a sum of 1, or symmetry
 
 
@@ -26,7 +28,7 @@ class Transform(Protocol):
     def value_of_coordinate(self) -> np.ndarray:
         """For each coordinate, the flattened value that is named when it is at fault."""
 
-    def natural(self, x: Any, xp: ModuleType) -> Any:
+    def natural(self, x: Values, xp: ModuleType) -> Values:
         """Flattened values from coordinates."""
 
     def working(self, values: np.ndarray) -> np.ndarray:
@@ -47,7 +49,7 @@ class Interval:
     def value_of_coordinate(self) -> np.ndarray:
         return np.arange(self.lower.size)
 
-    def natural(self, x: Any, xp: ModuleType) -> Any:
+    def natural(self, x: Values, xp: ModuleType) -> Values:
         return x
 
     def working(self, values: np.ndarray) -> np.ndarray:
@@ -70,7 +72,7 @@ class Ordered:
     def value_of_coordinate(self) -> np.ndarray:
         return np.arange(self.size)
 
-    def natural(self, x: Any, xp: ModuleType) -> Any:
+    def natural(self, x: Values, xp: ModuleType) -> Values:
         return x @ np.triu(np.ones((self.size, self.size)))
 
     def working(self, values: np.ndarray) -> np.ndarray:
@@ -93,7 +95,7 @@ class Simplex:
     def value_of_coordinate(self) -> np.ndarray:
         return np.arange(self.size - 1)
 
-    def natural(self, x: Any, xp: ModuleType) -> Any:
+    def natural(self, x: Values, xp: ModuleType) -> Values:
         one = xp.ones((*x.shape[:-1], 1))
         left = xp.concatenate([one, xp.cumprod(1 - x, axis=-1)], axis=-1)
         return left * xp.concatenate([x, one], axis=-1)
@@ -123,7 +125,7 @@ class Covariance:
         columns, rows = np.triu_indices(self.size)
         return rows * self.size + columns
 
-    def natural(self, x: Any, xp: ModuleType) -> Any:
+    def natural(self, x: Values, xp: ModuleType) -> Values:
         return _gram(_matrix(x, self.value_of_coordinate(), self.size, xp), xp)
 
     def working(self, values: np.ndarray) -> np.ndarray:
@@ -147,7 +149,7 @@ class Correlation:
         columns, rows = np.triu_indices(self.size, 1)
         return rows * self.size + columns
 
-    def natural(self, x: Any, xp: ModuleType) -> Any:
+    def natural(self, x: Values, xp: ModuleType) -> Values:
         eye = np.eye(self.size)
         partial = _matrix(x, self.value_of_coordinate(), self.size, xp)
         left = xp.cumprod(xp.sqrt(1 - partial[..., :-1] ** 2), axis=-1)
@@ -162,7 +164,7 @@ class Correlation:
         return np.where(valid[..., None], partial[..., self.value_of_coordinate()], np.nan)
 
 
-def _matrix(x: Any, positions: np.ndarray, size: int, xp: ModuleType) -> Any:
+def _matrix(x: Values, positions: np.ndarray, size: int, xp: ModuleType) -> Values:
     """Square matrices with `x` at the flat `positions` and zeros elsewhere."""
     source = np.full(size * size, positions.size)
     source[positions] = np.arange(positions.size)
@@ -170,7 +172,7 @@ def _matrix(x: Any, positions: np.ndarray, size: int, xp: ModuleType) -> Any:
     return padded[..., source].reshape(*x.shape[:-1], size, size)
 
 
-def _gram(factor: Any, xp: ModuleType) -> Any:
+def _gram(factor: Values, xp: ModuleType) -> Values:
     return (factor @ xp.swapaxes(factor, -1, -2)).reshape(*factor.shape[:-2], -1)
 
 

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from numbers import Number
-from typing import Any
 
 import jax
 import numpy as np
 
+from mlejax.arrays import PyTree
 from mlejax.parameters.declarations import Coefficients, Declaration
 
 _DECLARED = (Declaration, Coefficients)
 
 
-def map_parameters(replace: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
+def map_parameters(
+    replace: Callable[[str, PyTree], PyTree], tree: PyTree, path: str = ""
+) -> PyTree:
     """`tree` with each parameter replaced by ``replace(label, parameter)``.
 
     A list of numbers is one parameter. In a module (any pytree other than a dict, list
@@ -32,7 +34,7 @@ def map_parameters(replace: Callable[[str, Any], Any], tree: Any, path: str = ""
     if jax.tree_util.all_leaves([tree]):
         return replace(path, tree)
 
-    def in_module(keys: tuple[Any, ...], leaf: Any) -> Any:
+    def in_module(keys: jax.tree_util.KeyPath, leaf: PyTree) -> PyTree:
         dtype = getattr(leaf, "dtype", type(leaf))
         is_parameter = isinstance(leaf, _DECLARED) or jax.dtypes.issubdtype(dtype, np.floating)
         return replace(path + jax.tree_util.keystr(keys), leaf) if is_parameter else leaf
@@ -40,14 +42,19 @@ def map_parameters(replace: Callable[[str, Any], Any], tree: Any, path: str = ""
     return jax.tree_util.tree_map_with_path(in_module, tree)
 
 
-def by_label(tree: Any) -> dict[str, Any]:
+def by_label(tree: PyTree) -> dict[str, PyTree]:
     """The parameters of `tree` by their labels, such as ``"params.mu"``."""
-    found: dict[str, Any] = {}
+    found: dict[str, PyTree] = {}
     map_parameters(found.setdefault, tree)
     return found
 
 
-def _holds_only_numbers(tree: Any) -> bool:
+def _holds_only_numbers(tree: PyTree) -> bool:
     if isinstance(tree, list | tuple):
         return bool(tree) and all(_holds_only_numbers(item) for item in tree)
     return isinstance(tree, Number)
+
+
+def is_part(label: str, whole: str) -> bool:
+    """Whether `label` is `whole`, or names something inside it."""
+    return label == whole or label.startswith((whole + ".", whole + "["))

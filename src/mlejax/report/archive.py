@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import uuid
 import zipfile
 import zlib
@@ -13,6 +14,7 @@ import numpy as np
 from mlejax.errors import InputError
 
 FORMAT, VERSION = "mlejax", 1
+Json = Any  # as `json` reads and writes it
 FilePath = str | os.PathLike[str]
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeError, ValueError)
 
@@ -20,7 +22,7 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeE
 class Record(NamedTuple):
     """A result as plain data. docs/saving.md describes every entry."""
 
-    header: dict[str, Any]
+    header: dict[str, Json]
     arrays: dict[str, np.ndarray]
 
 
@@ -29,11 +31,13 @@ def write(record: Record, path: FilePath) -> None:
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".mlejax-{uuid.uuid4().hex}.tmp")
     text = json.dumps(record.header, allow_nan=False)
-    arrays: dict[str, Any] = {"header": np.frombuffer(text.encode(), np.uint8), **record.arrays}
+    arrays: dict[str, Json] = {"header": np.frombuffer(text.encode(), np.uint8), **record.arrays}
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {path}: there is no folder {target.parent}.")
     try:
         with draft.open("xb") as file:
+            if target.exists():  # before anything is in it, since the old file may be private
+                shutil.copymode(target, draft)
             np.savez(file, **arrays)
             file.flush()
             os.fsync(file.fileno())
@@ -56,7 +60,7 @@ def read(path: FilePath) -> Record:
     return Record(header, arrays)
 
 
-def require_known_version(header: Any, what: str) -> None:
+def require_known_version(header: Json, what: str) -> None:
     is_ours = isinstance(header, dict) and header.get("format") == FORMAT
     if not is_ours or not isinstance(header.get("version"), int):
         raise unreadable(what, "its header is not that of a fit")

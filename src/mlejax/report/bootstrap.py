@@ -1,26 +1,36 @@
 """The bootstrap and the influence of rows, as users get them."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import scipy
 
+from mlejax.arrays import PyTree
+from mlejax.data.streamed import StreamedData
 from mlejax.diagnose.verdict import KINDS
 from mlejax.errors import FitWarning, InputError
-from mlejax.fitting import cov_options as sandwiches
-from mlejax.fitting.cov_options import Cluster, Hac
+from mlejax.fitting import cov_options
+from mlejax.fitting.checks import Use, require
+from mlejax.fitting.cov_options import Cluster, Hac, Survey
 from mlejax.fitting.estimates import Estimates, normal_quantile
-from mlejax.infer.bootstrap import Draws, acceleration, bca_limits, influences, resampling_weights
+from mlejax.fitting.task import Task
+from mlejax.fitting.unchanged import require_unchanged
+from mlejax.fitting.variants import with_cov
+from mlejax.infer.bootstrap import (
+    Draws,
+    acceleration,
+    bca_limits,
+    influences,
+    resampled_draws,
+    simulated_draws,
+)
 from mlejax.infer.hypotheses import NO_MAXIMUM
-from mlejax.infer.score_variance import wrong_length
-from mlejax.infer.source import Source
-from mlejax.report.frames import frame
-from mlejax.report.labels import Names, picked
+from mlejax.parameters.layout import Labels
+from mlejax.parameters.specification import Function
+from mlejax.report.frames import Frame, frame
 from mlejax.report.summary import Shown, Summary, header, number, shown_rows
 
 _ESTIMATED = ("ok", "boundary", "nonsmooth")  # the statuses of draws that have an estimate
@@ -34,7 +44,8 @@ class Bootstrap(Shown):
     scheme: str
     _estimates: Estimates
     _draws: Draws
-    _acceleration: Callable[[], np.ndarray]
+    _task: Task
+    _groups: Cluster | None  # that were resampled
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -60,7 +71,7 @@ class Bootstrap(Shown):
         return np.where(self._is_valid[:, None], self._draws.values, np.nan)
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, PyTree]:
         """`values` by parameter name, with a leading axis of draws."""
         return self._estimates.layout.nested(self.values)
 
@@ -74,27 +85,35 @@ class Bootstrap(Shown):
         return np.atleast_2d(np.cov(self._valid.T))
 
     @property
-    def se(self) -> dict[str, Any]:
+    def se(self) -> dict[str, PyTree]:
         return self._estimates.layout.nested(self._valid.std(0, ddof=1))
 
     @property
-    def bias(self) -> dict[str, Any]:
+    def bias(self) -> dict[str, PyTree]:
         """The mean of the draws less the estimate."""
         return self._estimates.layout.nested(self._valid.mean(0) - self._estimates.brief.values[0])
+
+    @cached_property
+    def _acceleration(self) -> np.ndarray:
+        if isinstance(self._groups, Survey) and self._groups.strata.any():
+            raise InputError('A BCa interval would ignore the strata. Use method="percentile".')
+        require_unchanged(self._task, self._estimates, "A BCa interval")
+        require(self._task, Use("A BCa interval"))
+        return acceleration(*influences(self._task, self._estimates, self._groups))
 
     def _limits(self, level: float, method: str) -> np.ndarray:
         z = normal_quantile(level)
         if method == "percentile":
             return np.quantile(self._valid, scipy.special.ndtr([-z, z]), axis=0).T
         if str(method).lower() == "bca":
-            return bca_limits(self._valid, self._estimates.brief.values[0], self._acceleration(), z)
+            return bca_limits(self._valid, self._estimates.brief.values[0], self._acceleration, z)
         raise InputError(f'`method` must be "percentile" or "bca", not {method!r}.')
 
     def confint(
-        self, level: float = 0.95, method: str = "percentile", params: Names = None
-    ) -> dict[str, Any]:
+        self, level: float = 0.95, method: str = "percentile", params: Labels = None
+    ) -> dict[str, PyTree]:
         """Intervals like `Fit.confint`, by "percentile" or "bca" (bias-corrected, accelerated)."""
-        return picked(self._estimates.layout, self._limits(level, method), params)
+        return self._estimates.layout.picked(self._limits(level, method), params)
 
     def _columns(self, level: float, method: str) -> dict[str, np.ndarray]:
         estimate, (lower, upper) = self._estimates.brief.values[0], self._limits(level, method).T
@@ -103,7 +122,7 @@ class Bootstrap(Shown):
 
     def to_frame(
         self, level: float = 0.95, method: str = "percentile", backend: str = "pandas"
-    ) -> Any:
+    ) -> Frame:
         """One row for each label."""
         columns = {"parameter": list(self.names), **self._columns(level, method)}
         return frame(columns, backend, index="parameter")
@@ -144,11 +163,11 @@ class Influence(Shown):
     names: tuple[str, ...]
     index: np.ndarray
     values: np.ndarray
-    params: dict[str, Any]
+    params: dict[str, PyTree]
     standardized: np.ndarray
     distance: np.ndarray
 
-    def to_frame(self, backend: str = "pandas") -> Any:
+    def to_frame(self, backend: str = "pandas") -> Frame:
         """One row for each row or cluster."""
         changes = dict(zip(self.names, self.values.T, strict=True))
         return frame(
@@ -168,15 +187,15 @@ class Influence(Shown):
         return Summary([], title, [], ["Index", "Distance", "Moves most", "In std. errors"], rows)
 
 
-def _one_way(source: Source, given: Any, use: str) -> Cluster | None:
+def _one_way(task: Task, given: PyTree, use: str) -> Cluster | None:
     """The clusters that were asked for: by default the fit's own, and none for False."""
-    has_clusters = isinstance(source.cov, Cluster) and source.cov.names  # a survey may have none
-    if given is False or (given is None and not has_clusters):
+    found = task.options.cov
+    if given is not None and given is not False:
+        found = with_cov(
+            task, given if isinstance(given, Cluster) else cov_options.cluster(given)
+        ).options.cov
+    if given is False or not isinstance(found, Cluster):
         return None
-    found = source.cov
-    if given is not None:
-        found = given if isinstance(given, Cluster) else sandwiches.cluster(given)
-        found = source.coded(found) if source.coded else source.refit(cov=found)._source.cov
     if len(found.groups) > 1:
         raise InputError(f'{use} takes one grouping, not several. Choose it with cluster="column".')
     return found
@@ -189,20 +208,21 @@ def _require_estimate(estimates: Estimates, use: str) -> None:
         raise InputError(f"{use} needs the Hessian, which cov=None left out. Refit without it.")
 
 
-def influence_of(source: Source, estimates: Estimates, cluster: Any) -> Influence:
+def influence_of(task: Task, estimates: Estimates, cluster: PyTree) -> Influence:
     _require_estimate(estimates, "`influence`")
-    source.require_rows("`influence`")
-    groups, layout = _one_way(source, cluster, "`influence`"), estimates.layout
-    values, _ = influences(source, estimates, groups)
-    kept, errors = source.dataset.kept, estimates.brief.errors
-    is_kept = groups is None and kept is not None and len(kept) == len(values)
+    require(task, Use("`influence`"))
+    groups, layout = _one_way(task, cluster, "`influence`"), estimates.layout
+    groups = groups if groups and groups.names else None  # a survey's units may be its rows
+    values, _ = influences(task, estimates, groups)
+    index, errors = np.arange(len(values)), estimates.brief.errors
+    are_rows = groups is None and task.integration is None
     changes = np.nan_to_num(values)
     lengths = np.einsum(
         "ij,ij->i", changes @ np.nan_to_num(estimates.observed_information[0]), changes
     )
     return Influence(
         layout.names,
-        np.array(kept) if is_kept else np.arange(len(values)),
+        task.data.locate(index) if are_rows else index,
         values,
         layout.nested(values),
         values / np.where(errors == 0, np.inf, errors),
@@ -211,46 +231,39 @@ def influence_of(source: Source, estimates: Estimates, cluster: Any) -> Influenc
 
 
 def bootstrap_of(
-    source: Source, estimates: Estimates, count: int, cluster: Any, simulate: Any, seed: Any
+    task: Task,
+    estimates: Estimates,
+    count: int,
+    cluster: PyTree,
+    simulate: Function | None,
+    seed: int | None,
 ) -> Bootstrap:
-    seed = source.context.seed if seed is None else seed
+    seed = task.options.seed if seed is None else seed
     for name, value, least in ("n", count, 2), ("seed", seed, 0):
         if not isinstance(value, Integral) or int(value) < least:
             raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
-    if source.is_streamed:
+    if isinstance(task.data, StreamedData) or task.spans_processes:
         raise InputError('The bootstrap needs data in memory. On a stream, use cov="robust".')
     _require_estimate(estimates, "The bootstrap")
-    x = estimates.x
     if simulate is not None:
         if cluster is not None:
             raise InputError("Give `cluster` or `simulate`, not both.")
-        source.require_same_function()
-        groups, scheme, draws = None, "simulated data", source.simulated(x, simulate, count, seed)
+        groups, scheme, draws = (
+            None,
+            "simulated data",
+            simulated_draws(task, estimates, simulate, count, seed),
+        )
     else:
-        if isinstance(source.cov, Hac) and cluster is None:
+        if isinstance(task.options.cov, Hac) and cluster is None:
             raise InputError(
                 "The fit's `hac` errors say that rows depend on each other, so they cannot be "
                 "resampled singly. Pass blocks of time as `cluster`, or a model as `simulate`."
             )
-        groups = _one_way(source, cluster, "The bootstrap")
+        groups = _one_way(task, cluster, "The bootstrap")
         scheme = f"clusters of {groups.names[0]}" if groups and groups.names else "rows"
-        draws = source.reweighted(x, lambda rows: _weights(source, rows, groups, seed), count)
-
-    @cache
-    def skew() -> np.ndarray:
-        source.require_rows("A BCa interval")
-        return acceleration(*influences(source, estimates, groups))
-
-    found = Bootstrap(scheme, estimates, draws, skew)
+        scheme += " within strata" * (isinstance(groups, Survey) and bool(groups.strata.any()))
+        draws = resampled_draws(task, estimates, groups, count, seed)
+    found = Bootstrap(scheme, estimates, draws, task, groups)
     if found.failed:
         warnings.warn(found.notice(), FitWarning, stacklevel=3)
     return found
-
-
-def _weights(source: Source, rows: int, groups: Cluster | None, seed: int) -> Any:
-    codes = None if groups is None else groups.groups[0]
-    if codes is not None and len(codes) != rows:
-        raise wrong_length(len(codes), rows)
-    if codes is not None and not codes.any():
-        raise InputError("The bootstrap needs at least two clusters, but all rows are in one.")
-    return resampling_weights(rows, source.dataset.weights, source.rows.weight_kind, codes, seed)

@@ -1,32 +1,30 @@
 """Several fits against each other: tests between two, and a table of any number."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from mlejax.data.records import WeightKind
 from mlejax.errors import InputError
-from mlejax.infer.covariance import is_sandwich
-from mlejax.infer.hypotheses import (
-    NO_MAXIMUM,
-    ChiSquaredTest,
+from mlejax.fitting.estimates import Errors
+from mlejax.infer.comparisons import (
     VuongTest,
     difference_in_rows,
     likelihood_ratio,
     require_comparable,
     vuong,
 )
-from mlejax.report.fit import Fit
-from mlejax.report.frames import frame
+from mlejax.infer.hypotheses import ChiSquaredTest
+from mlejax.infer.nesting import require_nested
+from mlejax.report.fit import Fit, MixedFit
+from mlejax.report.frames import Frame, frame
 from mlejax.report.results import Results
 from mlejax.report.summary import Shown, Summary, number
 
 _STATISTICS = {"nobs": "Observations", "nparams": "Parameters", "loglik": "Log-likelihood"}
 _STATISTICS |= {"aic": "AIC", "bic": "BIC", "weight": "Akaike weight"}
 _STYLES = (",.0f", ",.0f", ".3f", ".3f", ".3f", ".3f")
-_IGNORES_COV = (
-    "the likelihood ratio ignores robust or clustered errors; `wald_test` and `score_test` use them"
-)
 
 
 def lr_test(restricted: Results, full: Results, *, boundary: bool | None = None) -> ChiSquaredTest:
@@ -36,26 +34,41 @@ def lr_test(restricted: Results, full: Results, *, boundary: bool | None = None)
     If one parameter is fixed at an end of its range, the p-value is from the equal mixture of
     chi-squared laws with df and df - 1. Where the restricted model is written separately, as
     a Poisson model is beside a negative binomial one, say so with ``boundary=True``.
+    With clusters, strata or lags in `cov`, the statistic is divided by its design effect.
     """
     if (
         not isinstance(restricted, Results)
         or not isinstance(full, Results)
-        or restricted._is_single != full._is_single
+        or restricted.is_single != full.is_single
     ):
         raise InputError("`lr_test` takes two results of `fit`, or two of `fit_many`.")
     if not np.array_equal(getattr(restricted, "keys", ()), getattr(full, "keys", ())):
         raise InputError("The two batches have different datasets: compare their `keys`.")
-    fits = restricted._estimates, full._estimates
-    require_comparable(fits, (restricted._sample.digest, full._sample.digest))
+    fits = restricted.estimates, full.estimates
+    require_comparable(fits, (restricted.digest, full.digest))
     _require_same_reml(restricted, full)
-    test = likelihood_ratio(*fits, boundary, full._is_single)
-    if is_sandwich(restricted.cov_type) or is_sandwich(full.cov_type):
-        return replace(test, note="; ".join(filter(None, (test.note, _IGNORES_COV))))
-    return test
+    if restricted.estimates.free_count < full.estimates.free_count:
+        _require_nested(restricted, full)
+    return likelihood_ratio(*fits, boundary, full.is_single)
+
+
+def _require_nested(restricted: Results, full: Results) -> None:
+    """As far as can be known: two different functions may be nested in any way."""
+    first, second = restricted.task, full.task
+    if first is None or second is None:
+        if restricted.title == full.title:
+            require_nested(restricted.estimates, full.estimates, None)
+    elif first.spec.function is second.spec.function:
+        has_data = first.watch.is_intact() and second.watch.is_intact()
+        require_nested(restricted.estimates, full.estimates, (first, second) if has_data else None)
+
+
+def _integrated(fit: Results) -> tuple[str, ...]:
+    return fit.reml if isinstance(fit, MixedFit) else ()
 
 
 def _require_same_reml(first: Results, second: Results) -> None:
-    if first._reml_design != second._reml_design:
+    if _integrated(first) != _integrated(second):
         raise InputError(
             "REML likelihoods can be compared only between REML fits with the same design for "
             "the parameters that are integrated out. Fit both models without `reml`."
@@ -66,33 +79,18 @@ def vuong_test(first: Fit, second: Fit, *, correction: str | None = None) -> Vuo
     """Vuong's test that two non-nested models are equally close to the truth.
 
     `correction` is None, or "aic" or "bic" to charge for parameters as that criterion does.
-    The rows must be independent and in the same order. The test is not valid for nested
-    models, which include a count model and its zero-inflated form.
+    The rows must be in the same order, and the fits' clusters, strata or lags are allowed for.
+    The test is not valid for nested models, which include a count model and its zero-inflated form.
     """
     if not isinstance(first, Fit) or not isinstance(second, Fit):
         raise InputError("`vuong_test` takes two results of `fit`.")
-    require_comparable(
-        (first._estimates, second._estimates), (first._sample.digest, second._sample.digest)
-    )
+    require_comparable((first.estimates, second.estimates), (first.digest, second.digest))
     _require_same_reml(first, second)
     charges = {None: 0.0, "aic": 1.0, "bic": np.log(first.nobs) / 2}
     if correction not in charges:
         raise InputError(f'`correction` must be None, "aic" or "bic", not {correction!r}.')
-    terms = []
-    for fit in first, second:
-        if not fit._estimates.is_maximum[0]:
-            raise InputError(NO_MAXIMUM)
-        source, x = fit._origin("`vuong_test`"), fit._estimates.details()[0].point.x[0]
-        source.require_rows("`vuong_test`")
-        if source.is_streamed and source.rows.weight_kind:
-            raise InputError("With weights, `vuong_test` needs the data in memory.")
-        terms.append(np.concatenate(list(source.problems.objective.term_blocks(x))))
-    if len(terms[0]) != len(terms[1]):
-        raise InputError(f"One fit has {len(terms[0]):,} terms and the other {len(terms[1]):,}.")
-    weights = np.ones(len(terms[0])) if source.dataset.weights is None else source.dataset.weights
-    return vuong(
-        terms[0] - terms[1], weights, charges[correction] * (first.nparams - second.nparams)
-    )
+    fits = [(fit.unchanged_task("`vuong_test`"), fit.estimates) for fit in (first, second)]
+    return vuong(fits, charges[correction] * (first.nparams - second.nparams))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,7 +109,7 @@ class Comparison(Shown):
         """The Akaike weights; NaN if the likelihoods cannot be compared."""
         return self.statistics["weight"]
 
-    def to_frame(self, backend: str = "pandas") -> Any:
+    def to_frame(self, backend: str = "pandas") -> Frame:
         """A column for each model; a row for each estimate, error (``se_``...) and statistic."""
         labels = [label for name in self.names for label in (name, f"se_{name}")]
         pairs = np.stack([self.estimates, self.errors], axis=1).reshape(len(labels), -1)
@@ -144,7 +142,7 @@ def _in_brackets(value: float, error: float) -> str:
     return "" if np.isnan(value) else f"({number(error, '.5g') if error else 'fixed'})"
 
 
-def compare(*fits: Fit, names: Any = None, **named: Fit) -> Comparison:
+def compare(*fits: Fit, names: Sequence[str] | None = None, **named: Fit) -> Comparison:
     """Fits side by side, with errors, n, log-likelihood, AIC, BIC and Akaike weights.
 
     Name the columns with `names` or by passing the fits as keywords. The weights are left
@@ -159,7 +157,7 @@ def compare(*fits: Fit, names: Any = None, **named: Fit) -> Comparison:
     labels = {name: i for i, name in enumerate(dict.fromkeys(n for f in fits for n in f.names))}
     estimates, errors = np.full((2, len(labels), len(fits)), np.nan)
     for j, fit in enumerate(fits):
-        rows, brief = [labels[name] for name in fit.names], fit._estimates.brief
+        rows, brief = [labels[name] for name in fit.names], fit.estimates.brief
         estimates[rows, j], errors[rows, j] = brief.values[0], brief.errors[0]
     statistics = {
         key: np.array([getattr(fit, key) for fit in fits], float) for key in list(_STATISTICS)[:-1]
@@ -173,7 +171,7 @@ def compare(*fits: Fit, names: Any = None, **named: Fit) -> Comparison:
     for model, fit in zip(models, fits, strict=True):
         if kinds := ", ".join(dict.fromkeys(p.kind.replace("_", " ") for p in fit.problems)):
             notes.append(f"Model {model} has problems: {kinds}.")
-        if fit.cov_type != "observed information":
+        if fit.estimates.errors_kind != Errors.OBSERVED:
             notes.append(f"Errors of model {model}: {fit.cov_type}.")
     return Comparison(tuple(models), tuple(labels), estimates, errors, statistics, tuple(notes))
 
@@ -181,14 +179,14 @@ def compare(*fits: Fit, names: Any = None, **named: Fit) -> Comparison:
 def _why_no_weights(fits: tuple[Fit, ...]) -> str:
     first = fits[0]
     for fit in fits:
-        samples = first._sample.digest, fit._sample.digest
+        samples = first.digest, fit.digest
         faults = {
-            "a fit has sampling weights": fit._sample.weight_kind == "sampling",
-            "a fit is penalised": fit._estimates.penalty is not None,
-            "a fit did not reach a maximum": not fit._estimates.is_maximum[0],
-            "REML fits have different designs": first._reml_design != fit._reml_design,
+            "a fit has sampling weights": samples[1].weight_kind == WeightKind.SAMPLING,
+            "a fit is penalised": fit.estimates.penalty is not None,
+            "a fit did not reach a maximum": not fit.estimates.is_maximum[0],
+            "REML fits have different designs": _integrated(first) != _integrated(fit),
         }
-        if rows := difference_in_rows((first._estimates, fit._estimates), samples):
+        if rows := difference_in_rows((first.estimates, fit.estimates), samples):
             return f"the fits are not on the same observations ({rows})"
         if any(faults.values()):
             return next(fault for fault, holds in faults.items() if holds)

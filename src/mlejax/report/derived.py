@@ -1,22 +1,25 @@
 """Functions of the parameters, with their errors and intervals."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar, Protocol
 
 import numpy as np
 
-from mlejax.errors import InputError, listing
+from mlejax.arrays import PyTree, Shape
+from mlejax.compile.quantities import by_name, quantity, wanted_data
+from mlejax.errors import InputError, listing, suggestion
 from mlejax.fitting.estimates import Estimates, wald_limits
+from mlejax.fitting.task import Task
+from mlejax.infer.delta import Curve, Delta
 from mlejax.infer.margins import average_effects, chosen, variables_of
+from mlejax.infer.predictions import prediction
 from mlejax.infer.profiles import Targets
-from mlejax.infer.quantities import Delta, by_name, data_for, quantity, wanted_data
-from mlejax.infer.source import Origin, Source
-from mlejax.parameters.layout import Layout
-from mlejax.report.frames import frame
-from mlejax.report.labels import Names, listed
-from mlejax.report.profiling import profile_limits
+from mlejax.parameters.layout import Labels, Layout, listed
+from mlejax.parameters.specification import Function
+from mlejax.report.frames import Frame, frame
+from mlejax.report.profiling import Fitted, profile_limits
 from mlejax.report.summary import Shown, Summary, figures, header, shown_rows, wald_columns
 
 
@@ -28,23 +31,23 @@ class Derived(Shown):
     """
 
     title: str
-    _delta: Delta
-    _shape: tuple[int, ...]  # with the datasets first, for `Fits`
-    _profile: Callable[[float], np.ndarray] | None
+    delta: Delta
+    _shape: Shape  # with the datasets first, for `Fits`
+    _profiled: tuple[Fitted, Curve] | None  # the fit, and the values as a function
     _labels: Sequence[str] | None = None
 
     @property
-    def value(self) -> Any:
-        return self._delta.values.reshape(self._shape).copy()[()]
+    def value(self) -> np.ndarray:
+        return self.delta.values.reshape(self._shape).copy()[()]
 
     @property
-    def se(self) -> Any:
-        return self._delta.errors.reshape(self._shape).copy()[()]
+    def se(self) -> np.ndarray:
+        return self.delta.errors.reshape(self._shape).copy()[()]
 
     @property
     def cov(self) -> np.ndarray:
         """The covariance of the flattened values."""
-        cov = self._delta.cov
+        cov = self.delta.cov
         return (cov[0] if len(cov) == 1 else cov).copy()
 
     @property
@@ -61,18 +64,20 @@ class Derived(Shown):
         "wald" is symmetric. "profile" follows the likelihood, so it respects the quantity's
         range and skewness, but it takes a search for each value.
         """
-        methods = ["wald", "profile"] if self._profile else ["wald"]
+        methods = ["wald", "profile"] if self._profiled else ["wald"]
         if method not in methods:
             raise InputError(f"`method` must be one of {listing(methods)}, not {method!r}.")
-        if self._profile and method == "profile":
-            return self._profile(level).reshape(*self._shape, 2)
-        return wald_limits(self._delta.values, self._delta.errors, level).reshape(*self._shape, 2)
+        if self._profiled and method == "profile":
+            (fit, curve), count = self._profiled, self.delta.values.shape[1]
+            targets = Targets(np.arange(count), curve, np.outer([-1, 1], np.full(count, np.inf)))
+            return profile_limits(fit, [targets], level).reshape(*self._shape, 2)
+        return wald_limits(self.delta.values, self.delta.errors, level).reshape(*self._shape, 2)
 
     def _columns(self, level: float) -> dict[str, np.ndarray]:
-        values, errors = self._delta.values.ravel(), self._delta.errors.ravel()
+        values, errors = self.delta.values.ravel(), self.delta.errors.ravel()
         return wald_columns(values, errors, wald_limits(values, errors, level))
 
-    def to_frame(self, level: float = 0.95, backend: str = "pandas") -> Any:
+    def to_frame(self, level: float = 0.95, backend: str = "pandas") -> Frame:
         """One row for each value."""
         return frame({"name": list(self.names), **self._columns(level)}, backend, index="name")
 
@@ -83,38 +88,37 @@ class Derived(Shown):
         return Summary([], self.title, [], header(level), rows)
 
 
+class Estimated(Fitted, Protocol):
+    is_single: ClassVar[bool]
+
+
 def derived(
-    estimates: Estimates,
-    origin: Callable[[], Origin],
-    is_single: bool,
-    function: Callable[..., Any],
-    data: Any,
-    keywords: Mapping[str, Any],
+    fit: Estimated, function: Function, data: PyTree, keywords: Mapping[str, PyTree]
 ) -> Derived:
-    layout, x = estimates.layout, estimates.x
-    wanted = wanted_data(function, layout)
-    if not is_single and data is None and any(wanted[n] for n in wanted.keys() - keywords.keys()):
+    estimates, layout = fit.estimates, fit.estimates.layout
+    wanted, named, arguments = wanted_data(function, layout), by_name(function, layout), {}
+    for name in keywords.keys() - wanted.keys():
+        raise InputError(f"The function has no data argument {name!r}.{suggestion(name, wanted)}")
+    if (
+        not fit.is_single
+        and data is None
+        and any(wanted[n] for n in wanted.keys() - keywords.keys())
+    ):
         raise InputError(
             f"The function takes {listing(list(wanted))}. For many fits pass the rows to predict "
             "at, or use fits[i].derive for one dataset's own rows."
         )
-    arguments = data_for(wanted, layout, lambda: origin().given, data, keywords)
-    own = quantity(by_name(function, layout), layout, arguments)
-    delta = Delta(*own.linearised(x), estimates)
-
-    def profile(level: float) -> np.ndarray:
-        count = delta.values.shape[1]
-        targets = Targets(np.arange(count), own.curve, np.outer([-1, 1], np.full(count, np.inf)))
-        return profile_limits(origin(), estimates, [targets], level)
-
-    shape = own.shape if is_single else (len(x), *own.shape)
-    labels = _parameter_labels(function, layout, shape) if is_single and not arguments else None
-    return Derived("Derived quantities (delta method)", delta, shape, profile, labels)
+    if wanted and (keywords or any(wanted.values()) or data is not None):
+        predicted = prediction(fit.unchanged_task("This use of `derive`"), function, data, keywords)
+        named, arguments = predicted.function, predicted.dataset.arguments
+    own = quantity(named, layout, arguments)
+    shape = own.shape if fit.is_single else (len(estimates.x), *own.shape)
+    labels = _parameter_labels(function, layout, shape) if fit.is_single and not arguments else None
+    delta = Delta(*own.linearised(estimates.x), estimates)
+    return Derived("Derived quantities (delta method)", delta, shape, (fit, own.curve), labels)
 
 
-def _parameter_labels(
-    function: Callable[..., Any], layout: Layout, shape: tuple[int, ...]
-) -> Sequence[str] | None:
+def _parameter_labels(function: Function, layout: Layout, shape: Shape) -> Sequence[str] | None:
     """The labels of the one parameter that `function` takes, if the result has its shape."""
     taken = [name for name in inspect.signature(function).parameters if name in layout.declared]
     leaf = layout.leaves.get(taken[0]) if len(taken) == 1 else None
@@ -122,17 +126,15 @@ def _parameter_labels(
 
 
 def margins_of(
-    source: Source,
+    task: Task,
     estimates: Estimates,
-    function: Callable[..., Any],
-    data: Any,
-    columns: Names,
-    slopes: Names,
-    at: Mapping[str, Any],
+    function: Function,
+    data: PyTree,
+    columns: Labels,
+    slopes: Labels,
+    at: Mapping[str, PyTree],
 ) -> Derived:
-    layout, given = estimates.layout, source.given
-    arguments = data_for(wanted_data(function, layout), layout, lambda: given, data, {})
-    arguments, variables = variables_of(given, data, arguments, at)
+    predicted, variables = variables_of(task, prediction(task, function, data, {}), at)
     chosen(variables, forced := listed(slopes or ()), "slopes")
     variables = variables if columns is None else chosen(variables, listed(columns), "columns")
     if not variables:
@@ -140,9 +142,6 @@ def margins_of(
             "`margins` needs a function of data that varies, such as "
             "lambda beta, X: jax.nn.sigmoid(X @ beta)."
         )
-    weights, x = given.dataset.weights if data is None else None, estimates.x
-    labels, values, jacobian = average_effects(
-        by_name(function, layout), layout, x, arguments, weights, variables, forced
-    )
+    labels, values, jacobian = average_effects(task, estimates.x, predicted, variables, forced)
     delta = Delta(values, jacobian, estimates)
     return Derived("Average marginal effects", delta, (len(labels),), None, labels)

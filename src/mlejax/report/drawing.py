@@ -1,17 +1,24 @@
 """What all plots share: making axes, and writing users' labels as they are."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from mlejax.errors import InputError, listing, suggestion
+from mlejax.errors import InputError, listing
+from mlejax.parameters.layout import Layout
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
-VERBATIM: dict[str, Any] = {"parse_math": False, "usetex": False}  # "$" and "_" are only text
-GUIDE: dict[str, Any] = {"color": "0.5", "linewidth": 0.8, "zorder": 1}
+Panels: TypeAlias = "Axes | np.ndarray | Sequence[Axes] | None"
+Entry: TypeAlias = "tuple[Artist, str]"  # of a legend
+Style = dict[str, Any]  # keywords for matplotlib
+
+VERBATIM: Style = {"parse_math": False, "usetex": False}  # "$" and "_" are only text
+GUIDE: Style = {"color": "0.5", "linewidth": 0.8, "zorder": 1}
 _PANELS_ACROSS = 3
 
 
@@ -19,18 +26,18 @@ def axes_or_new(ax: "Axes | None", size: tuple[float, float] | None = None) -> "
     return _new_figure(size).add_subplot() if ax is None else ax
 
 
-def panels_or_new(ax: Any, count: int) -> np.ndarray:
+def panels_or_new(ax: Panels, count: int) -> np.ndarray:
     """`count` axes in a flat array: those given, or those of a new figure."""
     if ax is None:
         across, down = min(count, _PANELS_ACROSS), -(-count // _PANELS_ACROSS)
         figure = _new_figure(None if count == 1 else (3.6 * across, 2.9 * down))
         ax = [figure.add_subplot(down, across, i + 1) for i in range(count)]
-    if len(panels := np.ravel(ax)) != count:
+    if len(panels := np.array(ax, object).ravel()) != count:
         raise InputError(f"`ax` must hold one axes for each parameter: {count}, not {len(panels)}.")
     return panels
 
 
-def _new_figure(size: tuple[float, float] | None) -> Any:
+def _new_figure(size: tuple[float, float] | None) -> "Figure":
     try:
         from matplotlib import pyplot
     except ModuleNotFoundError as error:
@@ -38,10 +45,10 @@ def _new_figure(size: tuple[float, float] | None) -> Any:
     return pyplot.figure(figsize=size, layout="constrained")
 
 
-def add_legend(ax: "Axes", entries: Sequence[tuple[Any, str]], **placement: Any) -> None:
+def add_legend(ax: "Axes", entries: Sequence[Entry], placement: Style | None = None) -> None:
     handles = [handle for handle, _ in entries]
     # The labels go in afterwards, because matplotlib drops those that start with an underscore.
-    legend = ax.legend(handles, [" "] * len(handles), fontsize="small", **placement)
+    legend = ax.legend(handles, [" "] * len(handles), fontsize="small", **placement or {})
     for text, (_, label) in zip(legend.get_texts(), entries, strict=True):
         text.set(text=label, **VERBATIM)
 
@@ -50,21 +57,9 @@ def percent(level: float) -> str:
     return f"{100 * level:.4g}%"
 
 
-def chosen_labels(names: Sequence[str], wanted: str | Sequence[str] | None) -> list[str]:
-    """The flat labels that are `wanted`, by themselves or by the name of their parameter."""
-    if wanted is None:
-        return list(names)
-    chosen = []
-    for name in [wanted] if isinstance(wanted, str) else wanted:
-        parts = [label for label in names if label.startswith((f"{name}[", f"{name}."))]
-        if name not in names and not parts:
-            raise InputError(f"{name!r} is not a parameter.{suggestion(str(name), names)}")
-        chosen += [name] if name in names else parts
-    return chosen
-
-
-def position(names: Sequence[str], label: str) -> int:
-    """Where the single value called `label` is among `names`."""
-    if len(labels := chosen_labels(names, label)) != 1:
-        raise InputError(f"{label!r} has several values. Choose one of {listing(labels)}.")
-    return names.index(labels[0])
+def position(layout: Layout, label: str) -> int:
+    """Where the single value called `label` is among the natural values."""
+    if (found := layout.select(label).ravel()).size != 1:
+        names = [layout.names[i] for i in found]
+        raise InputError(f"{label!r} has several values. Choose one of {listing(names)}.")
+    return int(found[0])

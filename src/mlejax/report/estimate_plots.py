@@ -1,24 +1,28 @@
 """Plots of what a result holds. They need no data, so they work on loaded fits too."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mlejax.diagnose.verdict import KINDS
 from mlejax.errors import InputError
+from mlejax.parameters.layout import Labels, listed
 from mlejax.report.drawing import (
     GUIDE,
     VERBATIM,
+    Entry,
+    Style,
     add_legend,
     axes_or_new,
-    chosen_labels,
     percent,
     position,
 )
 from mlejax.report.results import Results
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
 _MOST_ROWS = 50  # of datasets with an interval each; more are shown as a histogram
@@ -28,7 +32,7 @@ _MARKERS = "osD^vP"
 def plot_coefficients(
     *fits: Results,
     names: Sequence[str] | None = None,
-    params: str | Sequence[str] | None = None,
+    params: Labels = None,
     level: float = 0.95,
     ax: "Axes | None" = None,
 ) -> "Axes":
@@ -37,13 +41,13 @@ def plot_coefficients(
     `names` are for the legend, and `params` picks parameters or single labels. A hollow marker
     is a value that is fixed or has no error; an estimate at infinity is left out.
     """
-    if not fits or not all(isinstance(fit, Results) and fit._is_single for fit in fits):
+    if not fits or not all(isinstance(fit, Results) and fit.is_single for fit in fits):
         raise InputError("Pass one or more results of `fit`: plot_coefficients(first, second).")
     if names is None:
         names = [f"{i + 1}: {fit.title}" for i, fit in enumerate(fits)]
     if len(names) != len(fits):
         raise InputError(f"There are {len(fits)} fits, but {len(names)} `names`.")
-    labels = chosen_labels(list(dict.fromkeys(n for fit in fits for n in fit.names)), params)
+    labels = _labels_among(fits, params)
     ax = _with_rows(ax, labels, len(fits))
     handles = []
     for k, fit in enumerate(fits):
@@ -56,8 +60,22 @@ def plot_coefficients(
     if len(fits) > 1:
         entries = list(zip(handles, map(str, names), strict=True))
         above = {"loc": "lower left", "bbox_to_anchor": (0, 1), "frameon": False}
-        add_legend(ax, entries, ncols=min(len(fits), 3), **above)
+        add_legend(ax, entries, above | {"ncols": min(len(fits), 3)})
     return ax
+
+
+def _labels_among(fits: Sequence[Results], params: Labels) -> list[str]:
+    """Each of `params` needs to be in only one of the fits."""
+    if params is None:
+        return list(dict.fromkeys(name for fit in fits for name in fit.names))
+    found: list[str] = []
+    for label in listed(params):
+        own: list[str] = []
+        for fit in fits:
+            with suppress(InputError):
+                own += [fit.names[i] for i in fit.estimates.layout.elements(label)]
+        found += own or [fits[0].names[i] for i in fits[0].estimates.layout.elements(label)]
+    return list(dict.fromkeys(found))
 
 
 def _with_rows(ax: "Axes | None", labels: Sequence[str], per_row: int = 1) -> "Axes":
@@ -68,19 +86,24 @@ def _with_rows(ax: "Axes | None", labels: Sequence[str], per_row: int = 1) -> "A
 
 
 def _draw_intervals(
-    ax: "Axes", rows: np.ndarray, result: Results, own: tuple[Any, Any], level: float, style: int
-) -> Any:
+    ax: "Axes",
+    rows: np.ndarray,
+    result: Results,
+    own: tuple[int | slice, int | list[int]],
+    level: float,
+    style: int,
+) -> "Artist":
     """The values at the index `own` (datasets, labels), each on its row."""
-    brief, colour, marker = result._estimates.brief, f"C{style}", _MARKERS[style % len(_MARKERS)]
+    brief, colour, marker = result.estimates.brief, f"C{style}", _MARKERS[style % len(_MARKERS)]
     statuses, has_error = KINDS[brief.causes[own]], brief.errors[own] > 0
     is_finite = ~np.isin(statuses, ["diverging", "unbounded", "bad_data"])
     values, hollow = brief.values[own], is_finite & ~has_error
-    lower, upper = result._estimates.wald_limits(level)[own][has_error].T
+    lower, upper = result.estimates.wald_limits(level)[own][has_error].T
     ax.hlines(rows[has_error], lower, upper, color=colour)
     (solid,) = ax.plot(values[has_error], rows[has_error], marker, color=colour, markersize=5)
     ax.plot(values[hollow], rows[hollow], marker, color=colour, markersize=5, fillstyle="none")
     for row, status in zip(rows[~is_finite], statuses[~is_finite], strict=True):
-        where: dict[str, Any] = {
+        where: Style = {
             "transform": ax.get_yaxis_transform(),
             "ha": "right",
             "va": "center",
@@ -90,12 +113,17 @@ def _draw_intervals(
 
 
 def plot_estimates(
-    fits: Any, label: str, level: float, truth: float | None, ax: "Axes | None"
+    fits: Results,
+    keys: np.ndarray,
+    label: str,
+    level: float,
+    truth: float | None,
+    ax: "Axes | None",
 ) -> "Axes":
-    i = position(fits.names, label)
-    if len(fits) <= _MOST_ROWS:
-        ax = _with_rows(ax, [str(key) for key in fits.keys])
-        _draw_intervals(ax, np.arange(len(fits)), fits, (slice(None), i), level, 0)
+    i = position(fits.estimates.layout, label)
+    if len(keys) <= _MOST_ROWS:
+        ax = _with_rows(ax, [str(key) for key in keys])
+        _draw_intervals(ax, np.arange(len(keys)), fits, (slice(None), i), level, 0)
         ax.set_xlabel(f"{fits.names[i]}, with {percent(level)} intervals", **VERBATIM)
         entries = []
     else:
@@ -108,15 +136,15 @@ def plot_estimates(
     return ax
 
 
-def _draw_histogram(ax: "Axes", fits: Results, i: int) -> list[tuple[Any, str]]:
-    estimates = fits._estimates
-    is_valid = (estimates.brief.causes[:, i] == 0) & estimates.is_maximum
+def _draw_histogram(ax: "Axes", fits: Results, i: int) -> list[Entry]:
+    estimates = fits.estimates
+    is_valid = estimates.has_value[:, i]
     values, errors = estimates.brief.values[is_valid, i], estimates.brief.errors[is_valid, i]
     counts, edges = np.histogram(values, int(np.clip(len(values) ** 0.5, 10, 60)))
     bars = ax.stairs(counts, edges, fill=True, color="C0", alpha=0.6)
-    entries: list[tuple[Any, str]] = [(bars, f"{len(values):,} valid of {len(is_valid):,}")]
-    if len(values) and (error := np.median(errors)) > 0:
-        z = np.linspace(-4, 4, 161)
+    entries: list[Entry] = [(bars, f"{len(values):,} estimates of {len(is_valid):,}")]
+    if (errors > 0).any():
+        z, error = np.linspace(-4, 4, 161), np.nanmedian(errors)
         heights = len(values) * (edges[1] - edges[0]) * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
         (curve,) = ax.plot(np.median(values) + error * z, heights / error, "--", color="C1")
         entries.append((curve, "Normal, with the median error"))
@@ -126,11 +154,11 @@ def _draw_histogram(ax: "Axes", fits: Results, i: int) -> list[tuple[Any, str]]:
     return entries
 
 
-def plot_convergence(fit: Any, ax: "Axes | None") -> "Axes":
-    if not fit.history:
+def plot_convergence(fit: Results, ax: "Axes | None") -> "Axes":
+    if not fit.estimates.history:
         raise InputError("This fit has no `history`, as a batch keeps none. Use `fit` to get one.")
     iterations, heights, methods = (
-        np.array([getattr(step, field) for step in fit.history])
+        np.array([getattr(step, field) for step in fit.estimates.history])
         for field in ("iteration", "loglik", "method")
     )
     top = np.max(heights, initial=-np.inf, where=np.isfinite(heights))

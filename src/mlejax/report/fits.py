@@ -1,44 +1,57 @@
 """The results of fitting many datasets."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import Any, SupportsIndex
+from functools import cached_property
+from typing import TYPE_CHECKING, Self, SupportsIndex
 
 import numpy as np
 
-from mlejax.data.digest import Digest, Sample
+from mlejax.arrays import PyTree
+from mlejax.data.batch import ManyDatasets
+from mlejax.data.digest import Digest
+from mlejax.data.interface import digest_of
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS
 from mlejax.errors import listing
-from mlejax.infer.source import Source, Sources, usable
+from mlejax.fitting.estimates import Estimates
+from mlejax.fitting.findings import problems_in
+from mlejax.fitting.task import Task
+from mlejax.report import estimate_plots
+from mlejax.report.archive import Record
 from mlejax.report.fit import Fit
-from mlejax.report.frames import frame
-from mlejax.report.plots import BatchPlots
+from mlejax.report.frames import Frame, frame
 from mlejax.report.results import Results
+from mlejax.report.storage import add_keys, digest_to_json, problems_to_json
 from mlejax.report.summary import Summary, number, shown_rows
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Fits(Results, BatchPlots):
+_MOST_DIGESTS = 10_000  # of single datasets in a file; more would take longer than fitting them
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Fits(Results):
     """The members of `Fit`, each with a leading axis of datasets in the order of `keys`.
 
     ``fits[i]`` is the `Fit` at position `i`, with the messages that explain its `status`.
     """
 
     keys: np.ndarray
-    _problems_of: Callable[[int], tuple[Problem, ...]]
-    _sample_of: Callable[[int], Sample | Digest]
-    _source: Sources | None = None  # None for results that were loaded from disk
-    _is_single = False
+    known_digests: tuple[Digest, ...] = ()  # of each dataset, from a file
 
-    def _origin(self, use: str) -> Sources:
-        return usable(self._source, use)
+    is_single = False
+
+    @classmethod
+    def built(cls, task: Task, estimates: Estimates, **members: PyTree) -> Self:
+        assert isinstance(task.data, ManyDatasets)
+        return cls(**members, task=task, estimates=estimates, keys=task.data.datasets.keys)
 
     @cached_property
     def status(self) -> np.ndarray:
         """For each dataset: "ok", the gravest kind of problem, or "bad_data"."""
-        return self._own(KINDS.astype(object)[self._estimates.worst])
+        return self._own(KINDS.astype(object)[self.estimates.worst])
 
     @cached_property
     def problems(self) -> tuple[tuple[Problem, ...], ...]:
@@ -60,23 +73,59 @@ class Fits(Results, BatchPlots):
                 "fits.keys.tolist().index(key)."
             )
         i = range(len(self))[position]
-        title, estimates = f"{self.title} on dataset {self.keys[i]}", self._estimates.one(i)
+        digest = None
+        if self.task is None:
+            digest = (
+                self.known_digests[i] if self.known_digests else Digest(self.digest.weight_kind)
+            )
+        return Fit(
+            title=f"{self.title} on dataset {self.keys[i]}",
+            path=self.path,
+            estimates=self.estimates.one(i),
+            coding=self.coding,
+            task=self.task,
+            known_digest=digest,
+            problems=self._problems_of(i),
+            position=i,
+        )
 
-        @cache
-        def source() -> Source:
-            origin = self._origin("This")
-            return origin.one(i, origin.cov)
+    def _problems_of(self, i: int) -> tuple[Problem, ...]:
+        if self.task is None:
+            return self.estimates.notes.get(i, ())
+        return problems_in(self.task, self.estimates, i)
 
-        own = estimates, self._sample_of(i), self._problems_of(i), (), source
-        return Fit(title, self.path, self.cov_type, *own)
+    def record(self) -> Record:
+        record, task, digests = super().record(), self.task, self.known_digests
+        record.header.update(result="fits", problems=problems_to_json(self.problems))
+        add_keys(record, "keys", self.keys)
+        if task is not None and len(self) <= _MOST_DIGESTS and task.watch.is_intact():
+            digests = tuple(digest_of(dataset, task.outcomes) for dataset in task.data.parts())
+        if digests:
+            record.header["samples"] = list(map(digest_to_json, digests))
+        return record
+
+    def plot_estimates(
+        self,
+        label: str,
+        *,
+        level: float = 0.95,
+        truth: float | None = None,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """One label's estimates across the datasets, with a line at `truth` if it is given.
+
+        Up to 50 datasets get a row each, with the Wald interval. More give a histogram of the
+        estimates, under the normal curve that their median standard error predicts.
+        """
+        return estimate_plots.plot_estimates(self, self.keys, label, level, truth, ax)
 
     def __iter__(self) -> Iterator[Fit]:
         return map(self.__getitem__, range(len(self)))
 
-    def to_frame(self, backend: str = "pandas") -> Any:
+    def to_frame(self, backend: str = "pandas") -> Frame:
         """One row for each dataset: its key, status, estimates, errors (``se_``...) and loglik."""
-        brief, names = self._estimates.brief, self.names
-        columns: dict[str, Any] = {"key": self.keys, "status": KINDS[self._estimates.worst]}
+        brief, names = self.estimates.brief, self.names
+        columns: dict[str, np.ndarray] = {"key": self.keys, "status": KINDS[self.estimates.worst]}
         found = [(name, brief.values[:, i]) for i, name in enumerate(names)]
         found += [(f"se_{name}", brief.errors[:, i]) for i, name in enumerate(names)]
         for name, column in [*found, ("loglik", self.loglik), ("nobs", self.nobs)]:
@@ -87,7 +136,7 @@ class Fits(Results, BatchPlots):
 
     def notice(self) -> str:
         """A sentence on the datasets that are not "ok", or nothing if all are."""
-        worst = self._estimates.worst
+        worst = self.estimates.worst
         faulty = np.flatnonzero(worst)
         kinds = KINDS[worst[faulty]]
         counts = []
@@ -102,13 +151,14 @@ class Fits(Results, BatchPlots):
         )
 
     def summary(self, level: float = 0.95) -> Summary:
-        """The statuses, and how the valid estimates are spread over the datasets."""
-        brief, tail = self._estimates.brief, 50 * (1 - level)
+        """The statuses, and how the estimates are spread over the datasets, those on a bound too."""
+        brief, tail = self.estimates.brief, 50 * (1 - level)
         facts = [("Datasets", f"{len(self):,}"), ("Converged", f"{self.converged.sum():,}")]
         facts += [("Observations", number(np.sum(self.nobs), ",.0f")), ("Errors", self.cov_type)]
         header = [
             "",
-            "Valid",
+            "Estimates",
+            "No error",
             "Mean",
             "Std. dev.",
             f"{tail:g}%",
@@ -117,14 +167,27 @@ class Fits(Results, BatchPlots):
             "Median error",
         ]
         shown, more = shown_rows(len(self.names))
-        rows = []
+        rows, has_value = [], self.estimates.has_value
         for i in shown:
-            valid = (brief.causes[:, i] == 0) & self._estimates.is_maximum
-            values, figures = brief.values[valid, i], [np.nan] * 6
-            if valid.any():
+            values, errors = brief.values[has_value[:, i], i], brief.errors[has_value[:, i], i]
+            errors, figures = errors[~np.isnan(errors)], [np.nan] * 6
+            if len(values):
                 spread = np.percentile(values, [tail, 50, 100 - tail])
-                figures = [values.mean(), values.std(), *spread, np.median(brief.errors[valid, i])]
-            rows.append([self.names[i], f"{valid.sum():,}", *(number(f, ".5g") for f in figures)])
-        rows += [[cell] + [""] * 7 for cell in more]
+                figures = [
+                    values.mean(),
+                    values.std(),
+                    *spread,
+                    np.median(errors) if len(errors) else np.nan,
+                ]
+            counts = f"{len(values):,}", f"{len(values) - len(errors):,}"
+            rows.append([self.names[i], *counts, *(number(f, ".5g") for f in figures)])
+        rows += [[cell] + [""] * 8 for cell in more]
         notices = [self.notice()] if self.notice() else []
-        return Summary(notices, f"Maximum likelihood fits of {self.title}", facts, header, rows)
+        return Summary(
+            notices,
+            f"Maximum likelihood fits of {self.title}",
+            facts,
+            header,
+            rows,
+            footnotes=self._footnotes(),
+        )

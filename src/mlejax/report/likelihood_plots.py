@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,44 +11,48 @@ from mlejax.fitting.estimates import normal_quantile
 from mlejax.report.drawing import (
     GUIDE,
     VERBATIM,
+    Entry,
+    Panels,
+    Style,
     add_legend,
     axes_or_new,
-    chosen_labels,
     panels_or_new,
     percent,
     position,
 )
+from mlejax.report.profiling import profile_of
+from mlejax.report.results import Results
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _CURVE_POINTS, _CONTOUR_POINTS, _SURFACE_POINTS = 41, 25, 48
 _STEEP = 30.0  # a fall far beyond any confidence region
-_WALD: dict[str, Any] = {"linestyle": "--", "linewidth": 1.2, "color": "C1"}
+_WALD: Style = {"linestyle": "--", "linewidth": 1.2, "color": "C1"}
 
 
-def plot_profile(fit: Any, wanted: Sequence[str], level: float, ax: Any) -> Any:
-    free = [name for name, held in zip(fit.names, fit._estimates.fixed, strict=True) if not held]
-    labels = chosen_labels(fit.names, wanted or free)
+def plot_profile(fit: Results, wanted: Sequence[str], level: float, ax: Panels) -> Panels:
+    free = [name for name, held in zip(fit.names, fit.estimates.fixed, strict=True) if not held]
+    labels = [fit.names[i] for i in fit.estimates.layout.elements(wanted or free)]
     intervals = fit.confint(level, "profile", labels)
     panels = panels_or_new(ax, len(labels))
     for panel, label in zip(panels, labels, strict=True):
         entries = _draw_profile(panel, fit, label, intervals[label], level)
         if panel is panels[0]:
-            add_legend(panel, entries, loc="upper center")
+            add_legend(panel, entries, {"loc": "upper center"})
     return panels[0] if len(panels) == 1 else panels
 
 
 def _draw_profile(
-    ax: "Axes", fit: Any, label: str, interval: np.ndarray, level: float
-) -> list[tuple[Any, str]]:
+    ax: "Axes", fit: Results, label: str, interval: np.ndarray, level: float
+) -> list[Entry]:
     i, cut = fit.names.index(label), normal_quantile(level) ** 2 / 2
-    estimate, error = fit._estimates.brief.values[0, i], fit._estimates.brief.errors[0, i]
+    estimate, error = fit.estimates.brief.values[0, i], fit.estimates.brief.errors[0, i]
     grid = _grid_around(fit, i, interval, _CURVE_POINTS, margin=0.2)
     # An open end is shaded as far as the plot goes.
     ends = np.clip(interval, grid[0], grid[-1])
     (curve,) = ax.plot(grid, _fall(fit, [label], [grid]), color="C0")
-    entries: list[tuple[Any, str]] = [(curve, "Profile")]
+    entries: list[Entry] = [(curve, "Profile")]
     if error > 0:
         entries.append((ax.plot(grid, ((grid - estimate) / error) ** 2 / 2, **_WALD)[0], "Wald"))
     if np.isfinite(ends).all():
@@ -61,7 +65,9 @@ def _draw_profile(
     return entries
 
 
-def plot_contour(fit: Any, x: str, y: str, levels: Sequence[float], ax: "Axes | None") -> "Axes":
+def plot_contour(
+    fit: Results, x: str, y: str, levels: Sequence[float], ax: "Axes | None"
+) -> "Axes":
     pair = _pair(fit, x, y)
     labels, levels = [fit.names[i] for i in pair], sorted(set(np.atleast_1d(levels).tolist()))
     for level in levels:
@@ -93,10 +99,10 @@ def _refined(grids: list[np.ndarray], fall: np.ndarray) -> tuple[list[np.ndarray
     return finer, _STEEP * np.sinh(spline(*finer))
 
 
-def _draw_ellipses(ax: "Axes", fit: Any, pair: list[int], falls: np.ndarray) -> list[Any]:
-    if not (fit._estimates.brief.errors[0, pair] > 0).all():
+def _draw_ellipses(ax: "Axes", fit: Results, pair: list[int], falls: np.ndarray) -> list[Entry]:
+    if not (fit.estimates.brief.errors[0, pair] > 0).all():
         return []
-    errors, centre = fit._estimates.brief.errors[0, pair], fit._estimates.brief.values[0, pair]
+    errors, centre = fit.estimates.brief.errors[0, pair], fit.estimates.brief.values[0, pair]
     lag = np.arccos(np.clip(fit.cov[pair[0], pair[1]] / errors.prod(), -1, 1))
     angles = np.linspace(0, 2 * np.pi, 181)[:, None]
     shape = errors * np.cos(angles + np.array([0, lag]))
@@ -104,11 +110,11 @@ def _draw_ellipses(ax: "Axes", fit: Any, pair: list[int], falls: np.ndarray) -> 
     return [(lines[0], "Wald")]
 
 
-def plot_surface(fit: Any, x: str, y: str, reoptimize: bool, ax: "Axes | None") -> "Axes":
+def plot_surface(fit: Results, x: str, y: str, reoptimize: bool, ax: "Axes | None") -> "Axes":
     pair = _pair(fit, x, y)
-    steps = [step.values for step in fit.history if step.values]
+    steps = [step.values for step in fit.estimates.history if step.values]
     path = np.array(steps).reshape(-1, len(fit.names))[:, pair]
-    spans = np.vstack([path, fit._estimates.wald_limits(0.99)[0, pair].T]).T
+    spans = np.vstack([path, fit.estimates.wald_limits(0.99)[0, pair].T]).T
     count = _CONTOUR_POINTS if reoptimize else _SURFACE_POINTS
     grids = [_grid_around(fit, i, span, count, 0.15) for i, span in zip(pair, spans, strict=True)]
     fall = np.ma.masked_invalid(_fall(fit, [fit.names[i] for i in pair], grids, reoptimize).T)
@@ -134,35 +140,35 @@ def _draw_surface(ax: "Axes", grids: Sequence[np.ndarray], fall: np.ma.MaskedArr
     ax.figure.colorbar(bands, ax=ax, ticks=levels, format="%g", label="Fall in log-likelihood")
 
 
-def _finish_plane(ax: "Axes", fit: Any, pair: list[int], entries: list[tuple[Any, str]]) -> None:
-    style: dict[str, Any] = {"color": "white", "markeredgecolor": "black", "markersize": 11}
-    (best,) = ax.plot(*fit._estimates.brief.values[0, pair], "*", clip_on=False, **style)
+def _finish_plane(ax: "Axes", fit: Results, pair: list[int], entries: list[Entry]) -> None:
+    style: Style = {"color": "white", "markeredgecolor": "black", "markersize": 11}
+    (best,) = ax.plot(*fit.estimates.brief.values[0, pair], "*", clip_on=False, **style)
     ax.set_xlabel(fit.names[pair[0]], **VERBATIM)
     ax.set_ylabel(fit.names[pair[1]], **VERBATIM)
     add_legend(ax, [*entries, (best, "Estimate")])
 
 
-def _pair(fit: Any, x: str, y: str) -> list[int]:
-    pair = [position(fit.names, x), position(fit.names, y)]
+def _pair(fit: Results, x: str, y: str) -> list[int]:
+    pair = [position(fit.estimates.layout, x), position(fit.estimates.layout, y)]
     if pair[0] == pair[1]:
         raise InputError(f"The two axes need different parameters, but both are {x!r}.")
     return pair
 
 
-def _grid_around(fit: Any, i: int, span: np.ndarray, count: int, margin: float) -> np.ndarray:
+def _grid_around(fit: Results, i: int, span: np.ndarray, count: int, margin: float) -> np.ndarray:
     """Values over the estimate and the finite part of `span`, within the declared range."""
-    estimate = fit._estimates.brief.values[0, i]
+    estimate = fit.estimates.brief.values[0, i]
     known = np.append(span[np.isfinite(span)], estimate)
     width = np.ptp(known) or max(abs(estimate), 1.0)
     margins = np.where([-np.inf in span, np.inf in span], 0.5, margin) * width
-    low, high = fit._estimates.layout.limits[:, i]
+    low, high = fit.estimates.layout.limits[:, i]
     return np.linspace(
         max(known.min() - margins[0], low), min(known.max() + margins[1], high), count
     )
 
 
 def _fall(
-    fit: Any, labels: Sequence[str], grids: Sequence[np.ndarray], reoptimize: bool = True
+    fit: Results, labels: Sequence[str], grids: Sequence[np.ndarray], reoptimize: bool = True
 ) -> np.ndarray:
     """How far the log-likelihood on the product of `grids` lies below that of the fit."""
-    return fit.profile(*labels, grid=grids, reoptimize=reoptimize).deviance / 2
+    return profile_of(fit, labels, grids, reoptimize).deviance / 2

@@ -1,30 +1,33 @@
 """From a saved record back to a result, which has every figure but no model and no data."""
 
+import copyreg
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import NoReturn
 
 import numpy as np
 
 from mlejax.data.digest import Digest
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS
-from mlejax.fitting.estimates import Brief, Estimates
-from mlejax.infer.source import without_source
+from mlejax.fitting.estimates import Brief, Errors, Estimates
+from mlejax.infer.covariance import inverse
+from mlejax.latent.integration import RandomEffect
+from mlejax.objective.choose import Path
 from mlejax.parameters.layout import Layout, Leaf
 from mlejax.parameters.transforms import Interval
-from mlejax.report.archive import FilePath, Record, read, require_known_version, unreadable
-from mlejax.report.fit import Fit
+from mlejax.report.archive import FilePath, Json, Record, read, require_known_version, unreadable
+from mlejax.report.fit import Fit, MixedFit
 from mlejax.report.fits import Fits
-from mlejax.report.mixed import MixedFit, RandomEffect
 from mlejax.report.nesting import SavedLayout, filled, key_from_json
-from mlejax.report.results import Path
+from mlejax.report.results import Results, without_data
 from mlejax.solve.problem import Step
 
 
-def load(path: FilePath) -> Any:
+def load(path: FilePath) -> Fit | Fits:
     """The `Fit` or `Fits` that `save` wrote to `path`. Loading runs no code from the file.
 
     The result prints, compares, gives Wald intervals and serves as `start`. It holds neither
@@ -38,10 +41,19 @@ def load(path: FilePath) -> Any:
         raise unreadable(path, repr(error)) from error
 
 
-def unpickled(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Fit | Fits:
+def unpickled(header: dict[str, Json], arrays: dict[str, np.ndarray]) -> Fit | Fits:
     """Pickles refer to this function, so it keeps its name and its module."""
     require_known_version(header, "This pickled fit")
     return restored(Record(header, {name: np.asarray(array) for name, array in arrays.items()}))
+
+
+def _reduced(result: Results) -> tuple[Callable[..., Results], tuple[Json, ...]]:
+    """A pickle holds what a saved file does: compiled code and data stay behind."""
+    return unpickled, tuple(result.record())
+
+
+for _kind in Fit, MixedFit, Fits:
+    copyreg.pickle(_kind, _reduced)
 
 
 def restored(record: Record) -> Fit | Fits:
@@ -49,22 +61,18 @@ def restored(record: Record) -> Fit | Fits:
     problems: dict[int, tuple[Problem, ...]] = defaultdict(tuple)
     for p in header["problems"]:
         problems[p["dataset"]] += (Problem(p["kind"], tuple(p["params"]), p["message"]),)
-    common: dict[str, Any] = {
+    common: dict[str, Json] = {
         "title": header["title"],
         "path": Path(header["path"]["name"], header["path"]["reason"]),
-        "cov_type": header["cov_type"],
-        "_estimates": _estimates(record),
-        "_sample": _digest(header["sample"]),
+        "estimates": replace(_estimates(record), notes=dict(problems)),
+        "coding": header.get("coding", {}),
+        "known_digest": _digest(header["sample"]),
     }
     if header["result"] == "fits":
-        unknown = Digest(header["sample"]["weight_kind"])
-        return Fits(
-            **common,
-            keys=_keys(record, "keys"),
-            _problems_of=lambda i: problems.get(i, ()),
-            _sample_of=lambda i: _digest(header["samples"][i]) if "samples" in header else unknown,
-        )
-    common |= {"problems": problems[0], "history": _history(record)}
+        digests = tuple(map(_digest, header.get("samples", ())))
+        return Fits(**common, keys=_keys(record, "keys"), known_digests=digests)
+    common["estimates"] = replace(common["estimates"], history=_history(record))
+    common["problems"] = problems[0]
     return MixedFit(**common, **_integration(record)) if "integration" in header else Fit(**common)
 
 
@@ -88,10 +96,14 @@ class _SavedEstimates(Estimates):
     saved_independent: np.ndarray
 
     def one(self, i: int) -> Estimates:
-        own = super().one(i)
         matrices = {name: matrix[[i]] for name, matrix in self.matrices.items()}
-        parts = {name: getattr(own, name) for name in ("brief", "loglik", "nobs", "penalty")}
-        return replace(self, matrices=matrices, **parts)
+        return Estimates.one(replace(self, matrices=matrices), i)
+
+    @property
+    def model_cov(self) -> np.ndarray:
+        if self.information is None or not self.is_independent.all():
+            raise without_data("This test")
+        return inverse(self.information, self.brief.errors > 0)
 
     @property
     def is_independent(self) -> np.ndarray:
@@ -130,13 +142,23 @@ def _estimates(record: Record) -> Estimates:
         loglik=arrays["loglik"],
         nobs=arrays["nobs"],
         penalty=arrays.get("penalty"),
+        cov_type=header["cov_type"],
+        errors_kind=_errors_kind(header),
         saved_independent=arrays["independent"],
         matrices={key: arrays[key] for key in ("cov", "information", "gradient") if key in arrays},
     )
 
 
-def _no_details() -> Any:
-    raise without_source("This")
+def _errors_kind(header: dict[str, Json]) -> Errors:
+    """A file without that entry has the kind in the first word of its `cov_type`."""
+    by_word = {"not": "none", "observed": "observed", "outer": "opg", "sandwich,": "robust"}
+    return Errors(
+        header.get("errors_kind") or by_word.get(header["cov_type"].split()[0], "dependent")
+    )
+
+
+def _no_details() -> NoReturn:
+    raise without_data("This")
 
 
 def _check_shapes(record: Record) -> None:
@@ -154,8 +176,8 @@ def _check_shapes(record: Record) -> None:
                 raise ValueError(f"{name} should have shape {shape}")
 
 
-def _digest(saved: dict[str, Any]) -> Digest:
-    return Digest(*(saved[name] for name in Digest._fields))
+def _digest(saved: dict[str, Json]) -> Digest:
+    return Digest(*(saved.get(name) for name in Digest._fields))
 
 
 def _history(record: Record) -> tuple[Step, ...]:
@@ -167,7 +189,7 @@ def _history(record: Record) -> tuple[Step, ...]:
     return tuple(map(Step, iterations, logliks, decrements, methods, map(tuple, values)))
 
 
-def _integration(record: Record) -> dict[str, Any]:
+def _integration(record: Record) -> dict[str, Json]:
     saved, arrays = record.header["integration"], record.arrays
     effects = {
         name: RandomEffect(
@@ -179,7 +201,7 @@ def _integration(record: Record) -> dict[str, Any]:
         "quadrature": saved["quadrature"],
         "reml": tuple(saved["reml"]),
         "groups": saved["groups"],
-        "_find_effects": lambda: effects,
+        "known_effects": effects,
     }
 
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
 
+from mlejax.arrays import PyTree
 from mlejax.parameters.layout import Layout
 from mlejax.parameters.trees import map_parameters
+from mlejax.report.archive import Json
 
 
 @dataclass(frozen=True)
@@ -21,19 +22,19 @@ class _Place:
 
 
 @jax.tree_util.register_pytree_node_class
-class Fields(dict[str, Any]):
+class Fields(dict[str, PyTree]):
     """A module's parameters in a loaded fit, which cannot hold the module's class."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> PyTree:
         if name not in self:
             raise AttributeError(f"There is no parameter {name!r} among {list(self)}.")
         return self[name]
 
-    def tree_flatten(self) -> tuple[list[Any], tuple[str, ...]]:
+    def tree_flatten(self) -> tuple[list[PyTree], tuple[str, ...]]:
         return list(self.values()), tuple(self)
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[str, ...], values: list[Any]) -> "Fields":
+    def tree_unflatten(cls, names: tuple[str, ...], values: list[PyTree]) -> "Fields":
         return cls(zip(names, values, strict=True))
 
 
@@ -42,7 +43,7 @@ class SavedLayout(Layout):
     """The layout of a loaded fit, in which each value is its own coordinate."""
 
     saved_names: tuple[str, ...]
-    nesting: Any
+    nesting: Json
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -52,21 +53,21 @@ class SavedLayout(Layout):
     def _by_label(self) -> Layout:
         return Layout(dict.fromkeys(self.leaves, 0.0), self.leaves)
 
-    def nested(self, flat: np.ndarray, axis: int = -1) -> dict[str, Any]:
+    def nested(self, flat: np.ndarray, axis: int = -1) -> dict[str, PyTree]:
         return filled(self.nesting, self._by_label.nested(flat, axis))
 
-    def arguments(self, x: jax.Array) -> dict[str, Any]:
+    def arguments(self, x: jax.Array) -> dict[str, PyTree]:
         return filled(self.nesting, self._by_label.arguments(x))
 
 
-def nesting_of(layout: Layout) -> Any:
+def nesting_of(layout: Layout) -> Json:
     """The containers around the parameters, with each parameter's label in its place."""
     if isinstance(layout, SavedLayout):
         return layout.nesting
     return _described(map_parameters(lambda label, _: _Place(label), layout.declared))
 
 
-def _described(tree: Any) -> Any:
+def _described(tree: PyTree) -> Json:
     if isinstance(tree, _Place):
         return tree.label
     if isinstance(tree, Mapping):
@@ -82,11 +83,11 @@ def _described(tree: Any) -> Any:
     return _container("module", named)
 
 
-def _container(kind: str, children: Mapping[Any, Any]) -> dict[str, Any]:
+def _container(kind: str, children: Mapping[Json, PyTree]) -> Json:
     return {"type": kind, "items": [[key_to_json(k), _described(v)] for k, v in children.items()]}
 
 
-_CONTAINERS: dict[str, Callable[[dict[Any, Any]], Any]] = {
+_CONTAINERS: dict[str, Callable[[dict[Json, PyTree]], PyTree]] = {
     "dict": dict,
     "module": Fields,
     "list": lambda items: list(items.values()),
@@ -95,7 +96,7 @@ _CONTAINERS: dict[str, Callable[[dict[Any, Any]], Any]] = {
 }
 
 
-def filled(nesting: Any, values: Mapping[str, Any]) -> Any:
+def filled(nesting: Json, values: Mapping[str, PyTree]) -> PyTree:
     """The containers that `nesting` describes, holding the `values` of their labels."""
     if nesting is None or isinstance(nesting, str):
         return None if nesting is None else values[nesting]
@@ -105,7 +106,7 @@ def filled(nesting: Any, values: Mapping[str, Any]) -> Any:
 
 # For each type that JSON lacks: its class, and the ways there and back. A datetime is also
 # a date, so it comes first.
-_KEY_TYPES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+_KEY_TYPES: dict[str, tuple[type, Callable[..., Json], Callable[[Json], object]]] = {
     "float": (float, repr, float),
     "datetime": (datetime.datetime, str, datetime.datetime.fromisoformat),
     "date": (datetime.date, str, datetime.date.fromisoformat),
@@ -120,7 +121,7 @@ _KEY_TYPES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] =
 }
 
 
-def key_to_json(key: Any) -> Any:
+def key_to_json(key: object) -> Json:
     """A key of a group or of a dict. One of a type that is not known here becomes its text."""
     key = key.item() if isinstance(key, np.generic) else key
     if key is None or isinstance(key, str | int):
@@ -133,7 +134,7 @@ def key_to_json(key: Any) -> Any:
     return str(key)
 
 
-def key_from_json(stored: Any) -> Any:
+def key_from_json(stored: Json) -> Json:
     if isinstance(stored, list):
         return tuple(map(key_from_json, stored))
     if isinstance(stored, dict):

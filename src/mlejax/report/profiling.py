@@ -2,31 +2,39 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Protocol, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from mlejax.arrays import PyTree
+from mlejax.data.records import WeightKind
 from mlejax.errors import FitWarning, InputError, listing
-from mlejax.fitting.estimates import Estimates, normal_quantile
+from mlejax.fitting.checks import require_same_function
+from mlejax.fitting.estimates import Errors, Estimates, normal_quantile
+from mlejax.fitting.task import Task
 from mlejax.infer.hypotheses import NO_MAXIMUM
 from mlejax.infer.limits import higher_than
-from mlejax.infer.profiles import (
-    Intervals,
-    Targets,
-    intervals,
-    natural_targets,
-    on_grid,
-    own_coordinates,
-    sliced,
-)
-from mlejax.infer.source import Origin, Source
-from mlejax.report.frames import frame
-from mlejax.report.labels import elements
+from mlejax.infer.profiles import Targets, intervals, natural_targets, on_grid, sliced
+from mlejax.report.frames import Frame, frame
 from mlejax.report.summary import Shown, Summary, number
 
+Grid = int | ArrayLike | Sequence[ArrayLike] | dict[str, ArrayLike] | None
 _POINTS = {1: 41, 2: 21}  # on each axis of a default grid
 _REACH = {1: 3.0, 2: 3.2}  # of such a grid, as the root of twice the profile's fall
+
+
+class Fitted(Protocol):
+    """What inference needs of a `Fit` or `Fits`."""
+
+    @property
+    def estimates(self) -> Estimates: ...
+
+    def unchanged_task(self, use: str) -> Task: ...
+
+    @classmethod
+    def of(cls, task: Task) -> Self: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,21 +49,22 @@ class Profile(Shown):
     labels: tuple[str, ...]
     grids: tuple[np.ndarray, ...]
     loglik: np.ndarray
-    params: dict[str, Any]
+    params: dict[str, PyTree]
     estimate: tuple[float, ...]
     maximum: float
     reoptimized: bool
-    better: Any = None
+    better: Fitted | None = None
+    adjustment: np.ndarray | float = 1.0  # of the deviance, for clusters, strata or lags
 
     @property
-    def grid(self) -> Any:
+    def grid(self) -> np.ndarray | tuple[np.ndarray, ...]:
         """The values of a single parameter, or `grids` for two."""
         return self.grids[0] if len(self.grids) == 1 else self.grids
 
     @property
     def deviance(self) -> np.ndarray:
-        """Twice the fall from the maximum, which is to be compared with chi-squared."""
-        return 2 * (self.maximum - self.loglik)
+        """Twice the fall from the maximum, allowing for any dependence between rows: chi-squared."""
+        return 2 * self.adjustment * (self.maximum - self.loglik)
 
     def cutoff(self, level: float = 0.95) -> float:
         """The `deviance` at the edge of the joint confidence region."""
@@ -79,7 +88,7 @@ class Profile(Shown):
         points = np.concatenate(found)
         return points[np.argsort(np.arctan2(*(points - self.estimate).T))]
 
-    def to_frame(self, backend: str = "pandas") -> Any:
+    def to_frame(self, backend: str = "pandas") -> Frame:
         """One row for each cell of the grid."""
         mesh = np.meshgrid(*self.grids, indexing="ij")
         columns = dict(zip(self.labels, mesh, strict=True))
@@ -101,33 +110,28 @@ class Profile(Shown):
         )
 
 
-def _require_profile(origin: Origin, estimates: Estimates) -> None:
-    if origin.rows.weight_kind == "sampling":
+def _require_profile(task: Task, estimates: Estimates) -> None:
+    if task.weight_kind == WeightKind.SAMPLING:
         raise InputError(
             "With sampling weights the profile likelihood depends on the weights' scale and has "
             "no chi-squared law. Use Wald intervals or the bootstrap."
         )
-    if isinstance(origin, Source) and not estimates.is_maximum[0]:
+    if task.count is None and not estimates.is_maximum[0]:
         raise InputError(NO_MAXIMUM)
     if not estimates.has_information:
         raise InputError("Profiles need the Hessian, which cov=None left out. Refit without it.")
 
 
-def _intervals(origin: Origin, estimates: Estimates, targets: Targets, z: float) -> Intervals:
-    return intervals(origin.parts, origin.context, estimates.details()[0], targets, z)
-
-
-def profile_limits(
-    origin: Origin, estimates: Estimates, groups: Sequence[Targets], level: float
-) -> np.ndarray:
+def profile_limits(fit: Fitted, groups: Sequence[Targets], level: float) -> np.ndarray:
     """(datasets, quantities, 2). Where a higher maximum turns up they are NaN, with a warning."""
-    _require_profile(origin, estimates)
-    found = [_intervals(origin, estimates, targets, normal_quantile(level)) for targets in groups]
+    task, estimates = fit.unchanged_task("A profile"), fit.estimates
+    _require_profile(task, estimates)
+    found = [intervals(task, estimates, targets, normal_quantile(level)) for targets in groups]
     limits = np.concatenate([own.limits for own in found], axis=1)
     top = estimates.details()[0].point.value
     is_beaten = np.any([own.best_value > higher_than(top) for own in found], axis=0)
-    if isinstance(origin, Source) and is_beaten[0]:
-        _offer(origin, estimates, max(found, key=lambda own: own.best_value[0]).best[0])
+    if task.count is None and is_beaten[0]:
+        _offer(fit, task, max(found, key=lambda own: own.best_value[0]).best[0])
     elif is_beaten.any():
         message = (
             "Profiling found a higher maximum for the datasets at positions "
@@ -136,33 +140,32 @@ def profile_limits(
         warnings.warn(message, FitWarning, stacklevel=4)
     elif np.isnan(limits[estimates.is_maximum]).any():
         message = "Some profile limits are NaN: no maximum was found over the other parameters."
+        if estimates.errors_kind == Errors.DEPENDENT:
+            message += " Or the parameter has no sandwich error, which the profile needs to allow for `cov`."
         warnings.warn(message, FitWarning, stacklevel=4)
     return np.where(is_beaten[:, None, None], np.nan, limits)
 
 
-def parameter_limits(
-    origin: Origin, estimates: Estimates, chosen: np.ndarray, level: float
-) -> np.ndarray:
+def parameter_limits(fit: Fitted, chosen: np.ndarray, level: float) -> np.ndarray:
     """(datasets, natural values, 2), with NaN for the values that were not `chosen`."""
+    estimates = fit.estimates
     layout, values = estimates.layout, estimates.brief.values
     limits = np.where(estimates.fixed[:, None], values[..., None], np.full(2, np.nan))
     chosen = np.unique(chosen[~estimates.fixed[chosen]])
-    is_coordinate = own_coordinates(layout)[chosen] >= 0
+    is_coordinate = layout.own_coordinates[chosen] >= 0
     if parts := [part for part in (chosen[is_coordinate], chosen[~is_coordinate]) if part.size]:
         groups = [natural_targets(layout, part) for part in parts]
-        limits[:, np.concatenate(parts)] = profile_limits(origin, estimates, groups, level)
+        limits[:, np.concatenate(parts)] = profile_limits(fit, groups, level)
     return limits
 
 
-def _offer(source: Source, estimates: Estimates, x: np.ndarray) -> Any:
+def _offer(fit: Fitted, task: Task, x: np.ndarray) -> Fitted:
     """The fit from the higher point `x`, which a warning announces and carries as `fit`."""
-    source.require_same_function()
-    better = source.restart(x, source.cov)
-    own = {name: getattr(source, name) for name in ("refit", "given", "coded")}
-    better = replace(better, _source=replace(better._source, **own))
-    values = zip(estimates.layout.names, better._estimates.brief.values[0], strict=True)
+    require_same_function(task)
+    estimates, better = fit.estimates, fit.of(task.started_at(x))
+    values = zip(estimates.layout.names, better.estimates.brief.values[0], strict=True)
     warning = FitWarning(
-        f"Profiling found a higher maximum: the log-likelihood is {better.loglik:.8g}, not "
+        f"Profiling found a higher maximum: the log-likelihood is {better.estimates.loglik[0]:.8g}, not "
         f"{estimates.loglik[0]:.8g}, at {listing([f'{n} = {v:.6g}' for n, v in values])}. This "
         "fit's intervals do not hold. Go on with the better fit, which is the `better` of "
         "fit.profile(...) and the `fit` of this warning, or refit from that start."
@@ -172,11 +175,10 @@ def _offer(source: Source, estimates: Estimates, x: np.ndarray) -> Any:
     return better
 
 
-def profile_of(
-    source: Source, estimates: Estimates, labels: Sequence[str], grid: Any, reoptimize: bool
-) -> Profile:
+def profile_of(fit: Fitted, labels: Sequence[str], grid: Grid, reoptimize: bool) -> Profile:
+    task, estimates = fit.unchanged_task("`profile`"), fit.estimates
     layout, verdict = estimates.layout, estimates.details()[0]
-    chosen = elements(layout, labels)
+    chosen = layout.elements(labels)
     names = tuple(layout.names[i] for i in chosen)
     if not len(set(names)) == len(names) in _POINTS:
         raise InputError(
@@ -184,23 +186,29 @@ def profile_of(
             f"{listing(names) or 'none'}."
         )
     if reoptimize or grid is None or np.isscalar(grid):
-        _require_profile(source, estimates)
+        _require_profile(task, estimates)
         if estimates.fixed[chosen].any():
             raise InputError(
                 f"{names[estimates.fixed[chosen].argmax()]!r} is fixed: release it first."
             )
+    is_adjusted = reoptimize and estimates.errors_kind == Errors.DEPENDENT
+    if is_adjusted and not (estimates.brief.errors[0, chosen] > 0).all():
+        raise InputError(
+            f"A profile allows for the fit's clusters, strata or lags through the sandwich errors, "
+            f'which {listing(names)} must have. Refit with cov="observed" to trust the model.'
+        )
     targets, x, top = natural_targets(layout, chosen), verdict.point.x[0], verdict.point.value[0]
     met = [(top, x)]
     if grid is None or np.isscalar(grid):
-        found = _intervals(source, estimates, targets, _REACH[len(names)])
+        found = intervals(task, estimates, targets, _REACH[len(names)])
         met.append((found.best_value[0], found.best[0]))
         grid = _default_axes(estimates, chosen, found.limits[0], grid)
     axes = _checked_axes(grid, names)
     with np.errstate(all="ignore"):
         if reoptimize:
-            values, points = on_grid(source.problems, source.context, verdict, targets, axes)
+            values, points = on_grid(task.batches[0], task.context, verdict, targets, axes)
         else:
-            values, points = sliced(source.problems, layout, x, chosen, axes)
+            values, points = sliced(task.batches[0], layout, x, chosen, axes)
         natural = np.where(np.isfinite(values).reshape(-1, 1), layout.natural(points), np.nan)
     cell = np.nan_to_num(values, nan=-np.inf).argmax()
     height, best = max([*met, (values.flat[cell], points[cell])], key=lambda pair: pair[0])
@@ -213,12 +221,26 @@ def profile_of(
         tuple(estimates.brief.values[0, chosen].tolist()),
         float(top),
         reoptimize,
-        _offer(source, estimates, best) if is_beaten else None,
+        _offer(fit, task, best) if is_beaten else None,
+        _adjustment(estimates, chosen, axes) if is_adjusted else 1.0,
     )
 
 
+def _adjustment(estimates: Estimates, chosen: np.ndarray, axes: Sequence[np.ndarray]) -> np.ndarray:
+    """Chandler and Bate's: in each direction, the fall gets the curvature of the sandwich."""
+    assert estimates.cov is not None
+    offsets = (
+        np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1) - estimates.brief.values[0, chosen]
+    )
+    robust, plain = (
+        np.einsum("...i,ij,...j", offsets, np.linalg.pinv(cov[0][np.ix_(chosen, chosen)]), offsets)
+        for cov in (estimates.cov, estimates.model_cov)
+    )
+    return np.divide(robust, plain, out=np.ones_like(plain), where=plain > 0)
+
+
 def _default_axes(
-    estimates: Estimates, chosen: np.ndarray, limits: np.ndarray, count: Any
+    estimates: Estimates, chosen: np.ndarray, limits: np.ndarray, count: Grid
 ) -> list[np.ndarray]:
     count = _POINTS[len(chosen)] if count is None else count
     if not isinstance(count, int | np.integer) or count < 2:
@@ -239,7 +261,7 @@ def _default_axes(
     return axes
 
 
-def _checked_axes(grid: Any, names: tuple[str, ...]) -> tuple[np.ndarray, ...]:
+def _checked_axes(grid: PyTree, names: tuple[str, ...]) -> tuple[np.ndarray, ...]:
     if isinstance(grid, dict):
         grid = [grid.get(name, ()) for name in names]
     is_bare = len(names) == 1 and (not len(grid) or not np.ndim(grid[0]))

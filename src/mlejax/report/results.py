@@ -1,52 +1,95 @@
 """What `Fit` and `Fits` have in common: the estimates, by name."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from mlejax.data.digest import Digest, Sample
+from mlejax.arrays import PyTree
+from mlejax.data.digest import Digest
 from mlejax.errors import FitWarning, InputError
-from mlejax.fitting.cov_options import Cluster
 from mlejax.fitting.estimates import Estimates, normal_quantile
-from mlejax.infer.covariance import checked_kind, covariance
+from mlejax.fitting.maximise import maximise
+from mlejax.fitting.processes import failing_together
+from mlejax.fitting.task import Task
+from mlejax.fitting.unchanged import require_unchanged
+from mlejax.fitting.variants import changed, with_cov
+from mlejax.infer.covariance import with_errors
 from mlejax.infer.hypotheses import ChiSquaredTest, score, wald
-from mlejax.infer.source import Origin
+from mlejax.objective.choose import Path
+from mlejax.parameters.layout import Labels
+from mlejax.parameters.specification import Function
+from mlejax.report.archive import FilePath, Record, write
 from mlejax.report.derived import Derived, derived
-from mlejax.report.labels import Names, elements, picked
 from mlejax.report.profiling import parameter_limits
-from mlejax.report.saving import Savable
+from mlejax.report.storage import common_record
 from mlejax.report.summary import Shown, wald_columns
 
-
-@dataclass(frozen=True)
-class Path:
-    """How the likelihood was evaluated, and why no faster way was open."""
-
-    name: str
-    reason: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.name}, because {self.reason}" if self.reason else self.name
+Figure = Any  # a number or an array for a `Fit`; with a leading axis of datasets for `Fits`
+_DIGEST_AT_ONCE = 2**16  # values; for more, the checksums would slow the fit
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Results(Shown, Savable):
+def without_data(use: str) -> InputError:
+    return InputError(
+        f"{use} needs the model and its data, which a loaded or unpickled fit does not hold. "
+        "Fit again with `start=` set to the loaded fit, which takes few steps."
+    )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Results(Shown, ABC):
+    """A view of `estimates`, with the `task` that gave them unless it was loaded from a file."""
+
     title: str
     path: Path
-    cov_type: str
-    _estimates: Estimates
-    _sample: Sample | Digest
-    _is_single: ClassVar[bool]
+    estimates: Estimates
+    coding: Mapping[str, list[str]] = field(default_factory=dict)  # labels, by their codes
+    task: Task | None = None
+    known_digest: Digest | None = None
 
-    def _own(self, batch: Any) -> Any:
+    is_single: ClassVar[bool]
+
+    @classmethod
+    def of(cls, task: Task) -> Self:
+        """Maximise, and work out the errors."""
+        with failing_together(task.options):
+            task, estimates = maximise(task)
+            estimates = with_errors(task, estimates)
+        digest = task.digest() if task.watch.size <= _DIGEST_AT_ONCE else None
+        common = {"title": task.spec.title, "path": task.path, "coding": task.coding}
+        return cls.built(task, estimates, **common, known_digest=digest)
+
+    @classmethod
+    @abstractmethod
+    def built(cls, task: Task, estimates: Estimates, **members: PyTree) -> Self: ...
+
+    def unchanged_task(self, use: str) -> Task:
+        """The task, which `use` needs, if its data is still what was fitted."""
+        if self.task is None:
+            raise without_data(use)
+        require_unchanged(self.task, self.estimates, use)
+        return self.task
+
+    @property
+    def digest(self) -> Digest:
+        """Checksums of the observations. Once those have been edited, it equals no other data's."""
+        if self.known_digest is not None or self.task is None:
+            return self.known_digest or Digest(None)
+        if not self.task.watch.is_intact():
+            return Digest(self.task.data.example.weight_kind, [self.task.watch.fingerprint])
+        return self._fresh_digest(self.task)
+
+    def _fresh_digest(self, task: Task) -> Digest:
+        return task.digest()
+
+    def _own(self, batch: np.ndarray | None) -> Figure:
         """`batch` as users get it: read-only, and for a single fit without the batch axis."""
         if batch is None:
             return None
-        view = batch[0] if self._is_single else batch.view()
+        view = batch[0] if self.is_single else batch.view()
         if isinstance(view, np.ndarray):
             view.flags.writeable = False
         return view
@@ -54,190 +97,213 @@ class Results(Shown, Savable):
     @property
     def names(self) -> tuple[str, ...]:
         """The flat labels, in the order of `cov`, `information` and `gradient`."""
-        return self._estimates.layout.names
+        return self.estimates.layout.names
 
     @property
-    def params(self) -> dict[str, Any]:
+    def cov_type(self) -> str:
+        """The kind of covariance, and any small-sample factor."""
+        return self.estimates.cov_type
+
+    @property
+    def params(self) -> dict[str, PyTree]:
         """The estimates, by parameter name and shaped like the declarations."""
-        return self._estimates.layout.nested(self._own(self._estimates.brief.values))
+        return self.estimates.layout.nested(self._own(self.estimates.brief.values))
 
     @property
-    def se(self) -> dict[str, Any]:
+    def se(self) -> dict[str, PyTree]:
         """Standard errors, shaped like `params`: 0 where fixed, NaN where `problems` says why."""
-        return self._estimates.layout.nested(self._own(self._estimates.brief.errors))
+        return self.estimates.layout.nested(self._own(self.estimates.brief.errors))
 
     @property
-    def cov(self) -> Any:
+    def cov(self) -> Figure:
         """The covariance of the estimates, or None if the fit was made with ``cov=None``."""
-        return self._own(self._estimates.cov)
+        return self._own(self.estimates.cov)
 
     @property
-    def information(self) -> Any:
+    def information(self) -> Figure:
         """The observed information: minus the Hessian of the log-likelihood at the estimate."""
-        return self._own(self._estimates.information)
+        return self._own(self.estimates.information)
 
     @property
-    def gradient(self) -> Any:
+    def gradient(self) -> Figure:
         """The gradient of the log-likelihood at the estimate."""
-        return self._own(self._estimates.gradient)
+        return self._own(self.estimates.gradient)
 
     @property
-    def loglik(self) -> Any:
+    def loglik(self) -> Figure:
         """The log-likelihood at the estimate, without any penalty."""
-        return self._own(self._estimates.loglik)
+        return self._own(self.estimates.loglik)
 
     @property
-    def penalty(self) -> Any:
+    def penalty(self) -> Figure:
         """The penalty at the estimate, which was maximised along with `loglik`; or None."""
-        return self._own(self._estimates.penalty)
+        return self._own(self.estimates.penalty)
 
     @property
-    def nobs(self) -> Any:
+    def nobs(self) -> Figure:
         """The number of terms, counting frequency weights; NaN where a total hides them."""
-        nobs = self._own(self._estimates.nobs)
-        return int(nobs) if self._is_single and np.isfinite(nobs) else nobs
+        nobs = self._own(self.estimates.nobs)
+        return int(nobs) if self.is_single and np.isfinite(nobs) else nobs
 
     @property
-    def nparams(self) -> Any:
+    def nparams(self) -> Figure:
         """The number of free, identified directions, those on a bound or at infinity included."""
-        return self._count(self._estimates.nparams)
+        return self._count(self.estimates.nparams)
 
     @property
-    def iterations(self) -> Any:
+    def iterations(self) -> Figure:
         """The number of steps that the solver took."""
-        return self._count(self._estimates.brief.iterations.astype(int))
+        return self._count(self.estimates.brief.iterations.astype(int))
 
     @property
-    def converged(self) -> Any:
+    def converged(self) -> Figure:
         """True only at a checked, regular maximum, where the errors mean what they say."""
-        return self._count(self._estimates.worst == 0)
+        return self._count(self.estimates.worst == 0)
 
-    def _count(self, batch: np.ndarray) -> Any:
-        return batch.item() if self._is_single else self._own(batch)
+    def _count(self, batch: np.ndarray) -> Figure:
+        return batch.item() if self.is_single else self._own(batch)
 
     @property
-    def aic(self) -> Any:
+    def aic(self) -> Figure:
         """``2 * nparams - 2 * loglik``."""
-        return self._own(self._estimates.aic)
+        return self._own(self.estimates.aic)
 
     @property
-    def aicc(self) -> Any:
+    def aicc(self) -> Figure:
         """`aic` with the small-sample term ``2k(k + 1) / (nobs - k - 1)``."""
-        return self._own(self._estimates.aicc)
+        return self._own(self.estimates.aicc)
 
     @property
-    def bic(self) -> Any:
+    def bic(self) -> Figure:
         """``nparams * log(nobs) - 2 * loglik``."""
-        return self._own(self._estimates.bic)
+        return self._own(self.estimates.bic)
 
     def confint(
-        self, level: float = 0.95, method: str = "wald", params: Names = None
-    ) -> dict[str, Any]:
+        self, level: float = 0.95, method: str = "wald", params: Labels = None
+    ) -> dict[str, PyTree]:
         """Confidence intervals, shaped like `params` with a last axis of (lower, upper).
 
-        "wald" is the estimate plus or minus z errors. "profile" holds the values that a
-        likelihood-ratio test would not reject: it follows a skewed likelihood, works on a bound
-        and may be open-ended, but it trusts the model whatever `cov` is. `params` picks
-        parameters or single labels such as ``"beta[age]"``. Limits never leave the declared range.
+        "wald" is the estimate plus or minus z errors, on the log or logit scale of a parameter
+        with bounds. "profile" holds the values that a likelihood-ratio test would not reject: it
+        follows a skewed likelihood, works on a bound and may be open-ended. It allows for the
+        fit's clusters, strata or lags. `params` picks parameters or labels such as ``"beta[age]"``.
         """
-        estimates = self._estimates
+        layout = self.estimates.layout
         normal_quantile(level)
         if method == "wald":
-            limits = estimates.wald_limits(level)
+            limits = self.estimates.wald_limits(level)
         elif method == "profile":
-            chosen = elements(estimates.layout, params)
-            limits = parameter_limits(self._origin("A profile"), estimates, chosen, level)
+            limits = parameter_limits(self, layout.elements(params), level)
         else:
             raise InputError(f'`method` must be "wald" or "profile", not {method!r}.')
-        return picked(estimates.layout, self._own(limits), params)
+        return layout.picked(self._own(limits), params)
 
-    def derive(self, fn: Callable[..., Any], data: Any = None, /, **keywords: Any) -> Derived:
+    def derive(self, fn: Function, data: PyTree = None, /, **keywords: PyTree) -> Derived:
         """A function of the parameters, with errors by the delta method and intervals.
 
         `fn` takes parameters and data by name. Its data comes from `keywords`, from new `data`
-        by way of the fitted formulas, or else from the fit itself.
+        by way of the fitted formulas, or else from the fit itself. After a fit with `unit`, it
+        sees one unit at a time.
         """
-        origin = partial(self._origin, "This use of `derive`")
-        return derived(self._estimates, origin, self._is_single, fn, data, keywords)
+        return derived(self, fn, data, keywords)
 
-    def wald_test(self, fn: Callable[..., Any]) -> ChiSquaredTest:
+    def wald_test(self, fn: Function) -> ChiSquaredTest:
         """The test that `fn` of the parameters is zero, with this fit's covariance.
 
         `fn` may be nonlinear and may return several values. The statistic then depends on how
         the hypothesis is written, which that of `lr_test` does not.
         """
-        if self._estimates.cov is None:
+        if self.estimates.cov is None:
             raise InputError("`wald_test` needs a covariance, but the fit was made with cov=None.")
-        return wald(self.derive(fn)._delta, self._is_single)
+        return wald(self.derive(fn).delta, self.is_single)
 
-    def score_test(self, *labels: str, cov: Any = None) -> ChiSquaredTest:
+    def score_test(self, *labels: str, cov: PyTree = None) -> ChiSquaredTest:
         """The test of releasing the fixed parameters, or those among them that `labels` name.
 
         It needs no fit of the full model. `cov` is that of this fit unless given.
         """
-        origin, estimates = self._origin("`score_test`"), self._estimates
-        chosen = np.zeros(len(self.names), bool)
-        chosen[elements(estimates.layout, labels or None)] = True
-        released = origin.parts[0].held[0] & chosen[estimates.layout.value_of_coordinate]
+        task, layout = self.unchanged_task("`score_test`"), self.estimates.layout
+        released = task.start.held & np.isin(
+            layout.value_of_coordinate, layout.elements(labels or None)
+        )
         if not released.any():
             raise InputError("`score_test` needs parameters to release. Fit with fix={...} first.")
-        kind = origin.cov or checked_kind("auto", origin.rows.weight_kind)
-        if cov is not None and (kind := self._kind(origin, cov)) is None:
-            kind = self.refit(cov=cov)._origin("`score_test`").cov
-        return score(estimates, origin, released, kind, self._is_single)
+        if cov is not None or task.options.cov is None:
+            task = with_cov(task, "auto" if cov is None else cov)
+        return score(task, self.estimates, released, task.options.cov)
 
-    def refit(self, **changes: Any) -> Self:
-        """The same rows under other options or formulas. A change of `cov` alone solves nothing."""
-        origin = self._origin("`refit`")
-        if changes.keys() == {"cov"} and self._estimates.has_information:
-            kind = self._kind(origin, changes["cov"])
-            if kind is not None or changes["cov"] is None:
-                return self._with_covariance(origin, kind, changes["cov"])
-        origin.require_same_function()
-        found: Self = origin.refit(**changes)
-        keeps_count = not changes.keys() & {"freq_weights", "sampling_weights", "missing", "unit"}
-        has_fewer = np.sum(found.nobs) < np.sum(self.nobs)
-        if origin.given.request.missing == "drop" and keeps_count and has_fewer:
-            raise InputError(
-                "`refit` keeps the same rows, but the new columns have missing values in some of "
-                "them. Fit the model with more columns first and refit the smaller one from it."
-            )
-        if notice := found.notice():
+    def refit(self, **changes: PyTree) -> Self:
+        """The same rows under other options or formulas. A change of `cov` alone solves nothing.
+
+        `fix` adds to what was fixed. A value of None in it releases that label, and ``fix=None``
+        releases all.
+        """
+        task = self.unchanged_task("`refit`")
+        if changes.keys() == {"cov"} and self.estimates.has_information:
+            task = with_cov(task, changes["cov"])
+            found = self._with(task, with_errors(task, self.estimates))
+            notice = "" if found.notice() == self.notice() else found.notice()
+        else:
+            found = self.of(changed(task, changes))
+            notice = found.notice()
+            keeps_count = not changes.keys() & {
+                "freq_weights",
+                "sampling_weights",
+                "missing",
+                "unit",
+            }
+            if (
+                task.options.missing == "drop"
+                and keeps_count
+                and np.sum(found.nobs) < np.sum(self.nobs)
+            ):
+                raise InputError(
+                    "`refit` keeps the same rows, but the new columns have missing values in some "
+                    "of them. Fit the model with more columns first and refit the smaller one from it."
+                )
+        if notice:
             warnings.warn(notice, FitWarning, stacklevel=2)
         return found
 
-    def _kind(self, origin: Origin, cov: Any) -> Any:
-        """`cov`, checked and with clusters as codes; None if only a new fit can code them."""
-        kind = checked_kind(cov, origin.rows.weight_kind)
-        if kind not in ("observed", None):
-            origin.require_rows("This kind of `cov`")
-        if isinstance(kind, Cluster):
-            return origin.coded(kind) if origin.coded else None
-        return kind
+    def _with(self, task: Task, estimates: Estimates) -> Self:
+        return replace(self, task=task, estimates=estimates)
 
-    def _with_covariance(self, origin: Origin, kind: Any, asked: Any) -> Self:
-        verdict = self._estimates.details()[0]
-        found, cov_type = covariance(kind, origin.parts, verdict, origin.rows)
-        changed: dict[str, Any] = {
-            "_source": replace(origin, cov=kind, refit=partial(origin.refit, cov=asked))
-        }
-        estimates = self._estimates.with_covariance(found)
-        return replace(self, cov_type=cov_type, _estimates=estimates, **changed)
-
-    def _origin(self, use: str) -> Origin:
-        """The likelihood and data behind these results, which `use` needs."""
-        raise NotImplementedError
-
-    @property
-    def _reml_design(self) -> Any:
-        """Likelihoods can be compared only where this is equal."""
-        return getattr(self, "reml", ())
-
+    @abstractmethod
     def notice(self) -> str:
         """What a `FitWarning` says about these results, or nothing if all is well."""
-        raise NotImplementedError
+
+    def save(self, path: FilePath) -> None:
+        """Write the result to exactly `path`, for `mle.load`. The usual suffix is ``.npz``.
+
+        The file holds every figure, label and problem, but neither the model nor the data.
+        An existing file is replaced in one step, so a failure leaves it as it was.
+        """
+        write(self.record(), path)
+
+    def record(self) -> Record:
+        """The result as plain data, which is what a file or a pickle holds."""
+        return common_record(self.title, self.path, self.estimates, self.digest, self.coding)
+
+    # A result is immutable, so it is its own copy. One made by pickling would lose the data.
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self
+
+    def _footnotes(self) -> list[str]:
+        return [
+            f"Codes of {label}: " + ", ".join(f"{code} = {text}" for code, text in enumerate(texts))
+            for label, texts in self.coding.items()
+        ]
 
     def _columns(self, level: float) -> dict[str, np.ndarray]:
         """The coefficient table. Each column is (datasets, natural values)."""
-        brief = self._estimates.brief
-        return wald_columns(brief.values, brief.errors, self._estimates.wald_limits(level))
+        brief = self.estimates.brief
+        return wald_columns(
+            brief.values,
+            brief.errors,
+            self.estimates.wald_limits(level),
+            self.estimates.can_be_zero,
+        )

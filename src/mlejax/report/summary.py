@@ -30,6 +30,7 @@ class Summary:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     footer: int = 0  # how many of the last rows are set apart by a rule
+    footnotes: Sequence[str] = ()
 
     def __repr__(self) -> str:
         lines = []
@@ -40,8 +41,9 @@ class Summary:
             ]
         table = _aligned([self.header, *self.rows], left=(0,))
         rule = "-" * max(map(len, table))
+        footnotes = [textwrap.fill(note, _WIDTH, subsequent_indent="  ") for note in self.footnotes]
         facts = _aligned(self._fact_rows(), left=(0, 1, 2, 3))
-        return "\n".join([*lines, self.title, *facts, *self._ruled(table, rule)])
+        return "\n".join([*lines, self.title, *facts, *self._ruled(table, rule), *footnotes])
 
     def _ruled(self, table: list[str], rule: str) -> list[str]:
         end = len(table) - self.footer
@@ -53,7 +55,7 @@ class Summary:
         rows = ([cell.translate(_LATEX) for cell in row] for row in [self.header, *self.rows])
         table = self._ruled([" & ".join(row) + r" \\" for row in rows], r"\hline")
         opening = rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}"
-        notices = ["\n" + notice.translate(_LATEX) for notice in self.notices]
+        notices = ["\n" + notice.translate(_LATEX) for notice in (*self.notices, *self.footnotes)]
         return "\n".join([opening, *table, r"\end{tabular}", *notices])
 
     def __contains__(self, text: str) -> bool:
@@ -76,11 +78,12 @@ class Summary:
             + "</tr>"
             for row in self._fact_rows()
         )
+        footnotes = "".join(f"<p>{_html(note)}</p>" for note in self.footnotes)
         body = "".join(_html_row(row, "td") for row in self.rows)
         return (
             f"<div>{notices}<p><b>{_html(self.title)}</b></p><table>{facts}</table>"
             f"<table><thead>{_html_row(self.header, 'th')}</thead>"
-            f"<tbody>{body}</tbody></table></div>"
+            f"<tbody>{body}</tbody></table>{footnotes}</div>"
         )
 
 
@@ -136,10 +139,13 @@ def shown_rows(count: int) -> tuple[range, list[str]]:
 
 
 def wald_columns(
-    values: np.ndarray, errors: np.ndarray, limits: np.ndarray
+    values: np.ndarray,
+    errors: np.ndarray,
+    limits: np.ndarray,
+    can_be_zero: np.ndarray | bool = True,
 ) -> dict[str, np.ndarray]:
-    """The columns of a coefficient table."""
-    z = values / np.where(errors > 0, errors, np.nan)
+    """The columns of a coefficient table. There is no z test against the end of a range."""
+    z = values / np.where((errors > 0) & can_be_zero, errors, np.nan)
     tests = {"z": z, "pvalue": np.vectorize(math.erfc, [float])(np.abs(z) / math.sqrt(2))}
     return {
         "estimate": values,

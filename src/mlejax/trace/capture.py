@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.data import widened
+from mlejax.data.column import widened
 from mlejax.errors import InputError
 from mlejax.parameters.layout import Layout
 from mlejax.trace.program import (

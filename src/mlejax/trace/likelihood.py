@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.errors import InputError
 from mlejax.trace.capture import Capture
 from mlejax.trace.channels import with_earliest_inputs
 from mlejax.trace.indices import strict, with_own_row_lookups
+from mlejax.trace.mistakes import Mean, mean_in
+from mlejax.trace.narrow import with_narrow_comparisons
 from mlejax.trace.program import CUSTOM_RULES, Program, calls_user_code
 from mlejax.trace.rows import NoProof, RowForm, prove_rows
 from mlejax.trace.substitutes import with_substitutes
 from mlejax.trace.switches import has_switches
-from mlejax.trace.terms import Terms, find_terms
+from mlejax.trace.terms import Terms, find_terms, observed_inputs
 
 _LAPACK = ("cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve")
 # JAX's public name, and how many of the first operands are shapes.
@@ -32,14 +34,21 @@ _MOVING_ONLY = frozenset(
 @dataclass(frozen=True, eq=False)
 class Likelihood:
     terms: Terms
-    arrays: tuple[Any, ...]  # the program's inputs after the working vector
+    arrays: tuple[Array, ...]  # the program's inputs after the working vector
     labels: tuple[str, ...]  # of the first arrays, which are the data's leaves
     rows: RowForm | None
     obstacle: str  # why there is no row form
+    has_penalty: bool = False  # as the last of the scalars
+    mean: Mean = Mean.NO
 
     @property
     def size(self) -> int:
         return self.terms.program.types[self.terms.program.inputs[0]].shape[0]
+
+    @property
+    def has_terms(self) -> bool:
+        """Whether all of the likelihood, the penalty apart, is in terms that belong to rows."""
+        return 0 < self.terms.samples == len(self.terms.program.outputs) - self.has_penalty
 
     @property
     def has_own_rules(self) -> bool:
@@ -56,7 +65,7 @@ class Likelihood:
         """XLA can deadlock when such programs run on several threads at once."""
         return _traits(self.terms.program)[2]
 
-    def reading(self, data: Sequence[Any]) -> "Likelihood":
+    def reading(self, data: Sequence[Array]) -> "Likelihood":
         """The same likelihood on other `data`, given as its leaves."""
         return replace(self, arrays=(*data, *self.arrays[len(data) :]))
 
@@ -70,7 +79,18 @@ class Likelihood:
     def strict(self) -> "Likelihood":
         """The same likelihood, in which an index that is out of range spoils the terms."""
         terms = replace(self.terms, program=strict(self.terms.program))
-        return _with_rows(terms, self.arrays, self.labels)
+        changed = replace(self, terms=terms)
+        return changed if self.rows is None else _with_rows(changed)
+
+    def unpenalised(self) -> "Likelihood":
+        """The same terms without the penalty, and with no row form."""
+        whole = self.terms.program
+        program = whole.section(
+            whole.inputs, whole.outputs[: len(whole.outputs) - self.has_penalty]
+        )
+        return replace(
+            self, terms=replace(self.terms, program=program), rows=None, has_penalty=False
+        )
 
 
 @lru_cache(64)
@@ -84,22 +104,24 @@ def _traits(program: Program) -> tuple[bool, bool, bool]:
     )
 
 
-def analyse(captured: Capture) -> Likelihood:
+def analyse(captured: Capture, has_penalty: bool = False) -> Likelihood:
     _refuse_low_precision(captured.program)
     _refuse_missing_derivatives(captured.program)
-    terms = find_terms(captured)
+    mean = mean_in(captured.program, observed_inputs(captured))
+    terms = find_terms(with_narrow_comparisons(captured))
     first = 1 + len(captured.labels)
     constants = dict(zip(terms.program.inputs[first:], captured.arrays[first - 1 :], strict=True))
-    program = with_substitutes(with_own_row_lookups(terms.program, constants))
-    terms = replace(terms, program=program)
-    return _with_rows(terms, captured.arrays, captured.labels)
+    terms = replace(terms, program=with_substitutes(with_own_row_lookups(terms.program, constants)))
+    return _with_rows(
+        Likelihood(terms, captured.arrays, captured.labels, None, "", has_penalty, mean)
+    )
 
 
-def _with_rows(terms: Terms, arrays: tuple[Any, ...], labels: tuple[str, ...]) -> Likelihood:
+def _with_rows(likelihood: Likelihood) -> Likelihood:
     try:
-        return Likelihood(terms, arrays, labels, with_earliest_inputs(prove_rows(terms)), "")
+        return replace(likelihood, rows=with_earliest_inputs(prove_rows(likelihood.terms)))
     except NoProof as obstacle:
-        return Likelihood(terms, arrays, labels, None, str(obstacle))
+        return replace(likelihood, rows=None, obstacle=str(obstacle))
 
 
 def _refuse_missing_derivatives(program: Program) -> None:

@@ -1,18 +1,20 @@
 """Finding the observations' terms in what the function returns, even inside a total."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mlejax.errors import InputError
 from mlejax.trace.capture import Capture
+from mlejax.trace.mistakes import crossed_rows
 from mlejax.trace.program import Builder, Op, Program, Type
 
-_ARITHMETIC: dict[str, Any] = {
+_ARITHMETIC: dict[str, Callable[..., jax.Array]] = {
     "add": jnp.add,
     "mul": jnp.multiply,
     "div": jnp.divide,
@@ -48,10 +50,13 @@ def find_terms(captured: Capture) -> Terms:
     """Split the results into samples and scalars, refusing a mean or a stray broadcast."""
     program, builder = captured.program, Builder.extending(captured.program)
     arrays = dict(zip(program.inputs[1:], captured.arrays, strict=True))
-    observed = _observed(captured)
+    observed = observed_inputs(captured)
     from_rows = program.downstream(observed)
     row_counts = {program.types[slot].shape[0] for slot in observed}
     data_shapes = {array.shape for array in arrays.values()}
+    rows = crossed_rows(program, observed)
+    if rows and (rows, rows) not in data_shapes:
+        raise _stray_shape(captured, (rows, rows))
     samples, scalars, count = [], [], 0.0
     for output in program.outputs:
         if program.types[output].shape == (1,) and 1 not in row_counts:  # as from keepdims
@@ -87,7 +92,7 @@ def find_terms(captured: Capture) -> Terms:
     return Terms(whole, len(samples), count or math.nan)
 
 
-def _observed(captured: Capture) -> list[int]:
+def observed_inputs(captured: Capture) -> list[int]:
     """The input slots that may hold observations."""
     program = captured.program
     given = zip(program.inputs[1:], captured.shared, strict=False)
@@ -182,12 +187,16 @@ def _refuse_faulty_total(
     if is_square and _columns(captured, shape[0]):
         raise _stray_shape(captured, shape)
     if _is_mean(captured, piece, count):
-        raise InputError(
-            f"The function returns the mean of the terms: one number where {count} terms were "
-            f"expected. That would make every standard error sqrt({count}) = {count**0.5:.3g} "
-            "times too large. Return the terms themselves, without jnp.mean. If the mean is an "
-            "integral over simulated points, pass those points with mle.shared()."
-        )
+        raise mean_refusal(count)
+
+
+def mean_refusal(count: int) -> InputError:
+    return InputError(
+        f"The function returns the mean of the terms: one number where {count} terms were "
+        f"expected, or each divided by a count. That would make every standard error sqrt({count}) = {count**0.5:.3g} "
+        "times too large. Return the terms themselves, without that division or jnp.mean. If the mean is an "
+        "integral over simulated points, pass those points with mle.shared()."
+    )
 
 
 def _is_mean(captured: Capture, piece: _Piece, count: int) -> bool:
@@ -208,7 +217,7 @@ def _is_mean(captured: Capture, piece: _Piece, count: int) -> bool:
     if not has_parameter and math.isclose(factor * count, 1.0):
         return count > 2 or (count == 2 and count in divisors)
     # A mean square inside a normal density, as in ``-mean(r**2) / (2 * s**2)``.
-    is_one_sample = len({program.types[slot].shape[0] for slot in _observed(captured)}) == 1
+    is_one_sample = len({program.types[slot].shape[0] for slot in observed_inputs(captured)}) == 1
     first = [(name, program.literals.get(slot or -1)) for name, slot in piece.factors[:1]]
     is_divided_first = count > 4 and first == [("div", count)]
     is_plain = any(math.isclose(factor * count, share) for share in (1.0, 0.5))
@@ -226,6 +235,11 @@ def _columns(captured: Capture, rows: int) -> list[str]:
 
 def _stray_shape(captured: Capture, shape: tuple[int, ...]) -> InputError:
     advice = "Return one term for each observation: sum over the other axes if they belong to it."
+    if shape == shape[:1] * 2:
+        advice = (
+            "Each row of some data meets every row of other data, as x[:, None] does beside a "
+            "vector. Remove the extra axis, or mark data that has no rows with mle.shared."
+        )
     if columns := _columns(captured, shape[0]):
         advice = (
             f"{' and '.join(columns)} has shape {(shape[0], 1)}, and a column broadcasts against "

@@ -1,19 +1,21 @@
 """Sorting datasets of unequal size into a few shapes, so that a few kernels serve them all."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import numpy as np
 
-from mlejax.data import Dataset, Datasets, Ragged
+from mlejax.arrays import Array
+from mlejax.compile.tracing import supplies_mask
+from mlejax.data.datasets import Datasets
+from mlejax.data.records import Dataset, Ragged, labelled
 from mlejax.errors import InputError
-from mlejax.fitting.checks import row_count
 from mlejax.objective.lanes import Lanes
-from mlejax.parameters.specification import MASK
+from mlejax.parameters.specification import MASK, Specification
+from mlejax.trace.independence import Retrace, size_free_key, split_obstacle
 from mlejax.trace.likelihood import Likelihood
-from mlejax.workflow.splitting import split_obstacle
+
+Stacked = Array | Ragged  # the values of all datasets
 
 _SMALLEST, _GROWTH = 16, 4  # rows in the first bucket, and the ratio of each to the one before
 _FREE_PADDING = 2**18  # rows
@@ -26,19 +28,20 @@ class Bucket:
 
     datasets: np.ndarray  # in order of size
     likelihood: Likelihood
+    shapes: Dataset  # at which that was traced
     # The program's inputs for all datasets: shared, stacked, `Ragged`, or None for the mask.
-    arrays: tuple[Any, ...]
+    arrays: tuple[Stacked | None, ...]
     is_own: tuple[bool, ...]
     rows: int
     lengths: np.ndarray | None  # of all datasets, if any here are padded
-    weights: Any
+    weights: Stacked | None
 
     def supply(self, datasets: np.ndarray, lanes: int) -> Lanes:
         """The inputs for `datasets`, with the last one repeated to fill the `lanes`."""
         chosen = datasets[np.minimum(np.arange(lanes), len(datasets) - 1)]
         stacked = as_index(chosen)
 
-        def own(array: Any) -> Any:
+        def own(array: Stacked) -> Array:
             return self._cut(array, chosen) if isinstance(array, Ragged) else array[stacked]
 
         weights, used = None if self.weights is None else own(self.weights), self.rows
@@ -74,85 +77,67 @@ def as_index(datasets: np.ndarray) -> np.ndarray | slice:
     return slice(first, last + 1) if is_run else datasets
 
 
-def template(
-    datasets: Datasets, i: int, rows: int | None = None, has_mask: bool = False
-) -> Dataset:
+def _template(datasets: Datasets, i: int, rows: int | None = None) -> Dataset:
     """The shapes of dataset `i`, or of one with this many `rows`."""
 
-    def shaped(leaf: Any) -> Any:
+    def shaped(leaf: Stacked) -> jax.ShapeDtypeStruct:
         if not isinstance(leaf, Ragged):
             return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype)
         return jax.ShapeDtypeStruct(
             (rows or len(leaf[i]), *leaf.values.shape[1:]), leaf.values.dtype
         )
 
-    arguments = {
-        name: tree if name in datasets.shared else jax.tree.map(shaped, tree)
-        for name, tree in datasets.arguments.items()
-    }
-    own = Dataset(arguments, datasets.shared, datasets.columns, whole=datasets.whole)
-    return with_mask(own, lambda count: jax.ShapeDtypeStruct((count,), bool)) if has_mask else own
-
-
-def with_mask(dataset: Dataset, make: Callable[[int], Any]) -> Dataset:
-    return replace(dataset, arguments={**dataset.arguments, MASK: make(row_count(dataset))})
+    stacked = datasets.stacked
+    own = jax.tree.map(shaped, stacked.unshared)
+    return replace(stacked, arguments=stacked.arguments | own, weights=None)
 
 
 def sort_into_buckets(
-    datasets: Datasets,
-    usable: np.ndarray,
-    has_mask: bool,
-    trace: Callable[[Dataset], Likelihood],
-    misfits: dict[int, str] | None = None,
-) -> Iterator[Bucket]:
-    """The `usable` datasets: padded to a few sizes where that is safe, otherwise by exact shape.
+    datasets: Datasets, spec: Specification, trace: Retrace
+) -> tuple[tuple[Bucket, ...], dict[int, str]]:
+    """The usable datasets: padded to a few sizes where that is safe, otherwise by exact shape.
 
-    A dataset whose size the function cannot take raises, or is noted in `misfits` with the reason.
+    Also the datasets whose size the function cannot take, each with the reason.
     """
-    leaves = jax.tree.leaves(datasets.arguments)
-    ragged = [np.diff(leaf.offsets) for leaf in leaves if isinstance(leaf, Ragged)]
-
-    def at_size(rows: int) -> Likelihood:
-        return trace(template(datasets, 0, int(rows), has_mask))
-
-    def exact(members: np.ndarray) -> Bucket:
-        likelihood = trace(template(datasets, members[0], None, has_mask))
-        if any(0 in shape for shape in likelihood.terms.shapes):
-            raise InputError("The dataset has too few rows: the function returns no terms for it.")
-        return _bucket(datasets, members, likelihood)
-
+    usable, ragged = np.flatnonzero(~datasets.bad), datasets.lengths
     if not ragged:
-        yield exact(usable)
-        return
+        return _by_exact_shape(datasets, [usable], trace)
     lengths = ragged[0]
     usable = usable[np.argsort(lengths[usable], kind="stable")]
     is_aligned = all(np.array_equal(lengths, other) for other in ragged)
     sizes = _trial_sizes(lengths[usable]) if is_aligned else []
     groups = _split(usable, _size_classes(lengths[usable]))
     rooms = [max(_SMALLEST, 1 << int(lengths[group[-1]] - 1).bit_length()) for group in groups]
-    traces = _traces(at_size, [*sizes, *rooms]) if sizes else {}
+    try:
+        traces = {n: trace(_template(datasets, 0, n)) for n in {*sizes, *rooms} if sizes}
+    except InputError:  # as a function that needs exact shapes may
+        traces = {}
     is_free = _is_size_free(list(traces.values()), datasets)
-    if is_free or (has_mask and _can_be_masked(traces)):
-        for members, room in zip(groups, rooms, strict=True):
-            likelihood = traces[room] if is_free else replace(traces[room], rows=None)
-            yield _bucket(datasets, members, likelihood, room, lengths)
-    else:
+    if not is_free and not (supplies_mask(spec, datasets.stacked) and _can_be_masked(traces)):
         _, shapes = np.unique(np.stack(ragged, axis=1)[usable], axis=0, return_inverse=True)
-        yield from _each_that_fits(exact, _split(usable, shapes.ravel()), misfits)
+        return _by_exact_shape(datasets, _split(usable, shapes.ravel()), trace)
+    traces = traces if is_free else {room: replace(traces[room], rows=None) for room in rooms}
+    pairs = zip(groups, rooms, strict=True)
+    return tuple(_bucket(datasets, own, traces[room], room, lengths) for own, room in pairs), {}
 
 
-def _each_that_fits(
-    make: Callable[[np.ndarray], Bucket], groups: list[np.ndarray], misfits: dict[int, str] | None
-) -> Iterator[Bucket]:
-    failures = 0
+def _by_exact_shape(
+    datasets: Datasets, groups: list[np.ndarray], trace: Retrace
+) -> tuple[tuple[Bucket, ...], dict[int, str]]:
+    buckets, misfits = list[Bucket](), dict[int, str]()
     for members in groups:
         try:
-            yield make(members)
+            likelihood = trace(_template(datasets, members[0]))
+            if any(0 in shape for shape in likelihood.terms.shapes):
+                raise InputError(
+                    "The dataset has too few rows: the function returns no terms for it."
+                )
+            buckets.append(_bucket(datasets, members, likelihood))
         except InputError as error:
-            failures += 1
-            if misfits is None or failures == len(groups):  # then the function is at fault
+            if members is groups[-1] and not buckets:  # then the function is at fault
                 raise
-            misfits.update(dict.fromkeys(members.tolist(), str(error)))
+            misfits |= dict.fromkeys(members.tolist(), str(error))
+    return tuple(buckets), misfits
 
 
 def _split(datasets: np.ndarray, classes: np.ndarray) -> list[np.ndarray]:
@@ -183,20 +168,12 @@ def _trial_sizes(lengths: np.ndarray) -> list[int]:
     return np.unique(sizes[np.linspace(0, len(sizes) - 1, _MOST_TRACED).astype(int)]).tolist()
 
 
-def _traces(at_size: Callable[[int], Likelihood], sizes: list[int]) -> dict[int, Likelihood]:
-    """None at all if the function fails at some size, as one that needs exact shapes may."""
-    try:
-        return {size: at_size(size) for size in set(sizes)}
-    except InputError:
-        return {}
-
-
-def _inputs(datasets: Datasets, likelihood: Likelihood) -> list[tuple[Any, bool]]:
+def _inputs(datasets: Datasets, likelihood: Likelihood) -> list[tuple[Stacked | None, bool]]:
     """For each of the program's arrays: its values for all datasets, and whether they differ."""
-    found = {MASK: (None, True)}
-    for name, tree in datasets.arguments.items():
-        for path, leaf in jax.tree.leaves_with_path(tree):
-            found[name + jax.tree_util.keystr(path)] = leaf, name not in datasets.shared
+    stacked, own = datasets.stacked, labelled(datasets.stacked.unshared)
+    found = {MASK: (None, True)} | {
+        k: (a, k in own) for k, a in labelled(stacked.arguments).items()
+    }
     captured = likelihood.arrays[len(likelihood.labels) :]
     return [*(found[label] for label in likelihood.labels), *((a, False) for a in captured)]
 
@@ -210,8 +187,7 @@ def _is_size_free(traces: list[Likelihood], datasets: Datasets) -> bool:
         form = likelihood.rows
         if form is None or likelihood.terms.samples != 1 or split_obstacle(likelihood, varying):
             return False
-        before_rows: Any = form.before_rows.key
-        keys.add((before_rows[1:], form.row.key))  # without the shapes of its inputs
+        keys.add(size_free_key(form))
     return len(keys) == 1
 
 
@@ -232,11 +208,11 @@ def _bucket(
     lengths: np.ndarray | None = None,
 ) -> Bucket:
     arrays, is_own = tuple(zip(*_inputs(datasets, likelihood), strict=True)) or ((), ())
-    weights = datasets.weights
+    weights, shapes = datasets.stacked.weights, _template(datasets, members[0], room)
     if datasets.omitted is not None:
         weights = ~datasets.omitted * (1.0 if weights is None else weights)
     rows = room or _traced_rows(likelihood)
-    return Bucket(members, likelihood, arrays, is_own, int(rows), lengths, weights)
+    return Bucket(members, likelihood, shapes, arrays, is_own, int(rows), lengths, weights)
 
 
 def _traced_rows(likelihood: Likelihood) -> int:

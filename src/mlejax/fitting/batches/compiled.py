@@ -1,21 +1,25 @@
 """Many datasets as one objective, with the compiled solver that goes with it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.arrays import aligned_empty
+from mlejax.arrays import Array, aligned_empty
 from mlejax.compile.cache import Style, compiler_options, kernel, signature
 from mlejax.compile.kernels import Kernels
+from mlejax.fitting.options import Options
 from mlejax.objective.interface import Objective
 from mlejax.objective.lanes import LaneForm, Lanes
+from mlejax.objective.processes import Devices
 from mlejax.objective.threads import in_parallel
+from mlejax.parameters.layout import Layout
 from mlejax.solve.lockstep import Lane, Rules, Status, lockstep, starting_table
 
+_COMPILED_ITERATIONS = 60
 _MOST_COMPILED = 64  # parameters
 _COMPILED_FROM = 64  # datasets; fewer do not repay the compilation
 _COMPILED_FROM_ROWS = 2**15  # unless they have room for this many rows between them
@@ -23,6 +27,7 @@ _CPU_GROUP = 2**16, 64  # the most values and lanes that go in lockstep, to stay
 _GPU_GROUP = 2**23, 2**16
 _CHUNK = 2**19, 2048  # the most that one call takes on a CPU
 
+Result = TypeVar("Result")
 # (datasets, lanes) -> those datasets, with the last one repeated to fill the lanes
 Supply = Callable[[np.ndarray, int], Lanes]
 
@@ -32,8 +37,13 @@ class Chunk(NamedTuple):
 
     datasets: np.ndarray
     brief: np.ndarray  # the table's first rows: status, iterations, value, x and variances
-    rest: Any  # of the table. This and the next are left on the device.
-    derivatives: Any  # at the last trial: value, gradient and flat Hessian
+    rest: jax.Array  # of the table. This and the next are left on the device.
+    derivatives: jax.Array  # at the last trial: value, gradient and flat Hessian
+
+
+def compiled_rules(layout: Layout, held: np.ndarray, options: Options) -> Rules:
+    wanted = _COMPILED_ITERATIONS if options.max_iter is None else options.max_iter
+    return Rules.of(layout.box, held, options.tol, min(wanted, _COMPILED_ITERATIONS))
 
 
 class LaneObjective(Objective):
@@ -47,10 +57,11 @@ class LaneObjective(Objective):
         form: LaneForm,
         supply: Supply,
         count: int,
-        devices: Sequence[Any],
+        devices: Devices,
+        lengths: np.ndarray | None = None,
         rules: Rules | None = None,
     ) -> None:
-        self.form, self.supply, self.devices = form, supply, devices
+        self.form, self.supply, self.devices, self.lengths = form, supply, devices, lengths
         self.cost, self.rows, size = form.cost, form.rows, form.likelihood.size
         is_worth_it = count >= _COMPILED_FROM or count * form.rows >= _COMPILED_FROM_ROWS
         self.rules = rules if size <= _MOST_COMPILED and is_worth_it else None
@@ -68,11 +79,11 @@ class LaneObjective(Objective):
         key, width = form.key and (form.key, form.rows), form.width * self._few_lanes
         axes = (0, 0, form.axes)
         self._kernels = Kernels(form.parts, key, width, form.cost * count, form.platform, axes)
-        self._solvers: dict[Any, Callable[..., Any]] = {}
+        self._solvers: dict[Hashable, Callable[..., Sequence[jax.Array]]] = {}
 
     def _each_part(
-        self, function: Callable[[slice, Any], Any], count: int, size: int
-    ) -> Iterator[Any]:
+        self, function: Callable[[slice, jax.Device], Result], count: int, size: int
+    ) -> Iterator[Result]:
         """`function` of each run of `size` positions and a device for it, on all cores."""
         tasks = [
             (slice(first, first + size), self.devices[i % len(self.devices)])
@@ -81,11 +92,16 @@ class LaneObjective(Objective):
         apply = map if self.form.likelihood.calls_lapack else in_parallel
         return apply(lambda task: function(*task), tasks)
 
-    def _placed(self, data: Any, device: Any) -> Any:
+    def _placed(self, data: Lanes, device: jax.Device) -> Lanes:
         return data if self.is_on_host else jax.device_put(data, device)
 
     def _run(
-        self, table: np.ndarray, datasets: np.ndarray, stragglers: int, room: int, device: Any
+        self,
+        table: np.ndarray,
+        datasets: np.ndarray,
+        stragglers: int,
+        room: int,
+        device: jax.Device,
     ) -> Chunk:
         """Solve from `table`, with a kernel that has `room` for so many datasets."""
         assert self.rules is not None
@@ -111,11 +127,11 @@ class LaneObjective(Objective):
         table: Callable[[slice], np.ndarray],
         datasets: np.ndarray,
         stragglers: int,
-        use: Callable[[Chunk], Any],
-    ) -> Iterator[Any]:
+        use: Callable[[Chunk], Result],
+    ) -> Iterator[Result]:
         """`use` of each chunk of `datasets`, solved from the `table` for its positions."""
 
-        def run(part: slice, device: Any) -> Any:
+        def run(part: slice, device: jax.Device) -> Result:
             return use(self._run(table(part), datasets[part], stragglers, self.chunk, device))
 
         return self._each_part(run, len(datasets), self.chunk)
@@ -134,17 +150,20 @@ class LaneObjective(Objective):
         lanes = self._few_lanes
         room = self.chunk if self.form.platform == "cpu" else lanes
 
-        def by_solver(part: slice, device: Any) -> np.ndarray:
+        def by_solver(part: slice, device: jax.Device) -> np.ndarray:
             table = starting_table(x[part].T, Status.GIVEN_UP)
             return derivatives_in(self._run(table, datasets[part], 0, room, device))
 
-        def by_kernel(part: slice, device: Any) -> np.ndarray:
+        def by_kernel(part: slice, device: jax.Device) -> np.ndarray:
             own = filled(x[part], lanes), None if basis is None else filled(basis[part], lanes)
             data = self._placed(self.supply(datasets[part], lanes), device)
             return np.asarray(self._kernels(kind, absorb_zeros, *own, data))[: len(datasets[part])]
 
         run, size = (by_solver, room) if self.rules and is_plain else (by_kernel, lanes)
         return np.concatenate(list(self._each_part(run, len(x), size)))
+
+    def rows_in(self, dataset: int) -> int:
+        return self.rows if self.lengths is None else self.lengths[dataset]
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
         data = self.supply(np.array([dataset]), 1)
@@ -158,7 +177,7 @@ def derivatives_in(chunk: Chunk) -> np.ndarray:
     return np.asarray(chunk.derivatives).T[: len(chunk.datasets)]
 
 
-def table_of(chunk: Chunk, chosen: Any = slice(None)) -> np.ndarray:
+def table_of(chunk: Chunk, chosen: np.ndarray | slice = slice(None)) -> np.ndarray:
     rest = np.asarray(chunk.rest)[:, : len(chunk.datasets)]
     return np.concatenate([chunk.brief[:, chosen], rest[:, chosen]])
 
@@ -168,7 +187,7 @@ def filled(array: np.ndarray, count: int) -> np.ndarray:
     return array if len(array) == count else array[np.minimum(np.arange(count), len(array) - 1)]
 
 
-def _in_room(room: int, array: Any) -> Any:
+def _in_room(room: int, array: Array) -> np.ndarray:
     """`array` at the start of one with `room` rows, which XLA's CPU can read in place."""
     roomy = aligned_empty((room, *array.shape[1:]), array.dtype)
     roomy[: len(array)] = array
@@ -188,16 +207,16 @@ def _solve(
     form: LaneForm,
     lanes: int,
     absorb_zeros: bool,
-    table: Any,
+    table: jax.Array,
     data: Lanes,
     rules: Rules,
-    counts: Any,
+    counts: jax.Array,
 ) -> list[jax.Array]:
     """Groups of `lanes` go in turn. `counts` says how many there are, and their stragglers."""
     table = table if table.ndim == 2 else jnp.broadcast_to(table[:, None], (len(table), lanes))
     (size, room), on_cpu = Lane.of(table).x.shape, form.platform == "cpu"
 
-    def solve_group(i: Any, results: Any) -> Any:
+    def solve_group(i: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
         part = partial(jax.lax.dynamic_slice_in_dim, start_index=i * lanes, slice_size=lanes)
         derivatives = form.derivatives(form.map_own(part, data), lanes, absorb_zeros)
         lane, found = lockstep(derivatives, part(table, axis=1), rules, counts[1], on_cpu)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,26 +13,21 @@ from mlejax.fitting.batches.compiled import Chunk, LaneObjective, table_of
 from mlejax.fitting.batches.tally import Tally
 from mlejax.fitting.log import Progress
 from mlejax.fitting.options import Options
-from mlejax.fitting.single import maximise
+from mlejax.fitting.single import best_maximum
 from mlejax.fitting.solvers import solve
 from mlejax.objective.threads import cores, in_parallel
-from mlejax.parameters.layout import Layout
 from mlejax.parameters.starts import Start
 from mlejax.solve.certificate import stationary
 from mlejax.solve.feasible import finite_start
-from mlejax.solve.lockstep import Rules, Status, starting_table
+from mlejax.solve.lockstep import Status, starting_table
 from mlejax.solve.problem import Batch, take
 
-_COMPILED_ITERATIONS = 60
+Result = TypeVar("Result")
+
 # The share of lanes that a group leaves running. A GPU must be sent their data again.
 _CPU_STRAGGLING, _GPU_STRAGGLING = 1 / 4, 1 / 32
 _DEEP = 1e-6  # of the start's distance from a bound
 _HOST_VALUES = 2**17  # in the Hessians of the datasets that the careful solver takes at once
-
-
-def compiled_rules(layout: Layout, held: np.ndarray, options: Options) -> Rules:
-    wanted = _COMPILED_ITERATIONS if options.max_iter is None else options.max_iter
-    return Rules.of(layout.box, held, options.tol, min(wanted, _COMPILED_ITERATIONS))
 
 
 def solve_datasets(
@@ -83,9 +78,9 @@ class _Work:
         return x[chosen] if len(x) > 1 else np.repeat(x, len(chosen), axis=0)
 
     def in_batches(
-        self, step: Callable[[np.ndarray], Any], chosen: np.ndarray, most: int
-    ) -> Iterator[Any]:
-        def quietly(batch: np.ndarray) -> Any:
+        self, step: Callable[[np.ndarray], Result], chosen: np.ndarray, most: int
+    ) -> Iterator[Result]:
+        def quietly(batch: np.ndarray) -> Result:
             with np.errstate(all="ignore"):
                 return step(batch)
 
@@ -166,7 +161,9 @@ class _Work:
         return len(chosen)
 
     def search(self, one: np.ndarray) -> int:
-        outcome = maximise(self.problems(one), self.starts(one), self.options, self.context, True)
+        outcome = best_maximum(
+            self.problems(one), self.starts(one), self.options, self.context, True
+        )
         if outcome is None:
             self.tally.reject(one)
         else:

@@ -1,0 +1,150 @@
+"""From a `Task` to its `Estimates`: with a pilot for one dataset, or side by side for many."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from mlejax.compile.quantities import quantity
+from mlejax.compile.tracing import penalty_total
+from mlejax.data.batch import ManyDatasets
+from mlejax.diagnose.verdict import Verdict
+from mlejax.fitting.batches.compiled import LaneObjective
+from mlejax.fitting.batches.solving import solve_datasets
+from mlejax.fitting.batches.tally import Tally
+from mlejax.fitting.checks import needs_hessian
+from mlejax.fitting.estimates import Brief, Details, Estimates, brief_of
+from mlejax.fitting.findings import start_refusal
+from mlejax.fitting.indices import stray_indices
+from mlejax.fitting.log import Log, Progress
+from mlejax.fitting.objectives import with_objectives, without_row_form
+from mlejax.fitting.options import Options
+from mlejax.fitting.points import NOTICED, UNNOTICED, shift_under, too_coarse
+from mlejax.fitting.single import best_maximum
+from mlejax.fitting.task import Task
+from mlejax.objective.threads import in_parallel, serial_blas
+from mlejax.trace.rows import NoProof
+
+
+def maximise(task: Task) -> tuple[Task, Estimates]:
+    """The estimates with the observed information, and the task whose objective they maximise.
+
+    That is a new task if the quadrature needed more points, or if a row form did not hold.
+    """
+    with np.errstate(all="ignore"):
+        try:
+            estimates = _of_one(task) if task.count is None else _of_batch(task, task.count)
+        except NoProof as obstacle:
+            return maximise(without_row_form(task, obstacle))
+        integration = task.integration
+        if (
+            not integration
+            or len(integration.rules) == 1
+            or task.count
+            or not estimates.is_maximum[0]
+        ):
+            return task, estimates
+        points, more, *others = integration.rules
+        finer = with_objectives(
+            replace(task, integration=replace(integration, rules=(more, *others)))
+        )
+        shift = shift_under(finer, task, estimates)
+    if others and shift > UNNOTICED:
+        return maximise(finer.started_at(estimates.x))
+    notes = (too_coarse(task.layout.names, points, more, shift),) if shift > NOTICED else ()
+    return task, replace(estimates, notes={0: notes})
+
+
+def _of_one(task: Task) -> Estimates:
+    options, context = task.options, task.context
+    with Progress(options.progress, task.spec.title, " steps") as progress:
+        log = Log(options.verbose, progress, task.layout)
+        x, options = (
+            _jeffreys_start(task) if options.penalty == "jeffreys" else (task.start.x, options)
+        )
+        context = replace(context, settings=replace(context.settings, observe=log))
+        outcome = best_maximum(task.batches[0], x, options, context, needs_hessian(task))
+    if outcome is None:
+        raise start_refusal(task)
+    verdict, rivals = outcome
+    _check_after(task, verdict.point.x)
+    covariance = verdict.covariance if verdict.covariance.size else None
+    brief = brief_of(task.layout, verdict, covariance, task.start.fixed)
+    estimates = _assembled(task, brief, lambda: (verdict, covariance), *verdict.point[:2])
+    return replace(estimates, history=tuple(log.steps), rivals={0: rivals})
+
+
+def _of_batch(task: Task, count: int) -> Estimates:
+    options, data, start = task.options, task.data, task.start
+    is_given = isinstance(data, ManyDatasets)  # and not one dataset under many weights
+    tally = Tally(task.layout, count, lambda own: data.has_nonfinite[own] if is_given else own < 0)
+    is_solved = np.zeros(count, bool)
+    wanted = options.progress or options.verbose or options.progress
+    with serial_blas, Progress(wanted, task.spec.title, " fits", count) as bar:
+        if len(task.parts) > 1 and not task.likelihood.calls_lapack:  # compile on all cores
+            list(in_parallel(lambda batch: batch[:1].at(start.x[:1]), task.batches))
+        for members, _, objective, _ in task.parts:
+            assert isinstance(objective, LaneObjective)
+            members = np.setdiff1d(members, list(task.rejected), True) if task.rejected else members
+            if members.size:
+                is_solved[members] = True
+                solve_datasets(objective, members, start, options, task.context, tally, bar)
+    rejected = {**task.rejected, **_check_after(task, tally.x)}
+    tally.reject(np.r_[np.flatnonzero(~is_solved), list(rejected)].astype(int))
+
+    @cache
+    def details() -> tuple[Verdict, np.ndarray]:
+        """With plain parameters the matrices wait until they are asked for."""
+        return (verdict := tally.verdict()), verdict.covariance
+
+    if task.layout.is_plain:
+        errors = np.sqrt(np.abs(tally.variances))
+        brief = Brief(tally.x, errors, tally.causes, tally.iterations, tally.redundant).blanked(
+            start.fixed
+        )
+    else:
+        brief = brief_of(task.layout, *details(), start.fixed)
+    estimates = _assembled(task, brief, details, tally.x, tally.value)
+    return replace(estimates, rivals=tally.rivals, rejected=rejected)
+
+
+def _check_after(task: Task, x: np.ndarray) -> dict[int, str]:
+    """The start may have skipped a branch that the estimate takes."""
+    return stray_indices(task, x) if task.likelihood.has_switches else {}
+
+
+def _assembled(
+    task: Task, brief: Brief, details: Details, x: np.ndarray, value: np.ndarray
+) -> Estimates:
+    penalty, start = _penalty(task, x, value), task.start
+    loglik, free = value if penalty is None else value - penalty, int((~start.held).sum())
+    return Estimates(
+        task.layout, brief, details, start.fixed, free, loglik, task.nobs, penalty=penalty
+    )
+
+
+def _penalty(task: Task, x: np.ndarray, value: np.ndarray) -> np.ndarray | None:
+    if callable(penalty := task.options.penalty):
+        return quantity(penalty_total(penalty, task.layout), task.layout, {}).linearised(x)[0][:, 0]
+    if penalty is None:
+        return None
+    found = value.copy()
+    for own, _, _, plain in task.parts:
+        found[own] -= plain.evaluate(x[own], own, "gradient").value
+    return found
+
+
+def _jeffreys_start(task: Task) -> tuple[np.ndarray, Options]:
+    """The start and options for the Jeffreys penalty, whose derivatives are costly.
+
+    It moves a regular maximum only a little, so that is found, and searched for, without it.
+    It also exists only where the likelihood is concave, as it is at any maximum.
+    """
+    start, options, penalised = task.start.x, task.options, task.batches[0]
+    plain = replace(penalised, objective=task.parts[0].without_jeffreys)
+    if (outcome := best_maximum(plain, start, options, task.context, True)) is None:
+        return start, options
+    verdict, rivals = outcome
+    if not verdict.causes.any() and not rivals and options.starts == "auto":
+        return verdict.point.x, replace(options, starts=1)
+    return start if penalised.at(start).value[0] > -np.inf else verdict.point.x, options

@@ -1,0 +1,53 @@
+"""Making sure that the data is still what was fitted, before inference reads it again."""
+
+import numpy as np
+
+from mlejax.data.records import WeightKind
+from mlejax.errors import InputError
+from mlejax.fitting.estimates import Estimates
+from mlejax.fitting.task import Task
+
+_UNNOTICED = 1e-4  # in the log-likelihood, or in the squared distance in standard errors
+_ROUNDING = 1e-11  # of the log-likelihood, between two ways of summing it
+
+
+def require_unchanged(task: Task, estimates: Estimates, use: str) -> None:
+    """Small data is read in full. In large data, an edit shows in the likelihood if it matters."""
+    require_intact(task, use)
+    if not task.watch.is_exact and not _gives_same_fit(task, estimates):
+        raise _changed(use)
+
+
+def require_intact(task: Task, use: str) -> None:
+    if not task.watch.is_intact():
+        raise _changed(use)
+
+
+def _changed(use: str) -> InputError:
+    return InputError(
+        f"{use} reads the fitted data again, but it has been changed in place since the fit, "
+        "which keeps no copy. Fit again, or change a copy of the data."
+    )
+
+
+def _gives_same_fit(task: Task, estimates: Estimates) -> bool:
+    is_scaled = task.weight_kind == WeightKind.SAMPLING and task.weights is not None
+    slack = _UNNOTICED * (np.mean(task.weights) if is_scaled else 1.0)
+    with np.errstate(all="ignore"):
+        if task.count is None and estimates.has_information:
+            verdict = estimates.details()[0]
+            if not verdict.causes.any():  # a pass for the slope alone is quicker, and is compiled
+                now = task.batches[0].at(verdict.point.x, "slope")
+                change = np.where(task.start.held, 0.0, now.gradient - verdict.point.gradient)[0]
+                return bool(
+                    now.value[0] > -np.inf and change @ verdict.covariance[0] @ change < slack
+                )
+        top = (
+            estimates.loglik if estimates.penalty is None else estimates.loglik + estimates.penalty
+        )
+        for part in task.parts:
+            if (i := part.datasets[estimates.is_maximum[part.datasets]]).size:
+                value = part.objective.evaluate(estimates.x[i], i, "gradient").value
+                if not np.allclose(value, top[i], rtol=_ROUNDING, atol=slack):
+                    return False
+    return True

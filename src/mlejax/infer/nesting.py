@@ -1,0 +1,95 @@
+"""Whether one fit of a function is a special case of another fit of it."""
+
+import numpy as np
+
+from mlejax.data.sampling import spread_rows
+from mlejax.errors import InputError
+from mlejax.fitting.estimates import Estimates
+from mlejax.fitting.task import Task
+from mlejax.parameters.declarations import Coefficients
+from mlejax.parameters.trees import by_label
+
+_ROWS = 2000  # what is outside a span in these rows is outside it in all
+_OUTSIDE = 1e-6  # of a column's length
+
+
+def require_nested(restricted: Estimates, full: Estimates, tasks: tuple[Task, Task] | None) -> None:
+    """With the `tasks`, coefficients are judged by their columns, and otherwise by their labels."""
+    judged: set[str] = set()
+    for label, declared in by_label(tasks[0].layout.declared).items() if tasks else ():
+        if (
+            tasks
+            and isinstance(declared, Coefficients)
+            and _is_judged_by_columns(label, declared, *tasks)
+        ):
+            judged.update(restricted.layout.leaves[label].names())
+    place = {name: i for i, name in enumerate(restricted.layout.names) if name not in judged}
+    for j in np.flatnonzero(full.fixed):
+        if (i := place.get(name := full.layout.names[j])) is None:
+            continue
+        if not restricted.fixed[i]:
+            raise _not_nested(f"{name!r} is free in the restricted fit but fixed in the full one")
+        if not np.allclose(
+            restricted.brief.values[:, i], full.brief.values[:, j], 1e-12, 0, equal_nan=True
+        ):
+            if (restricted.is_maximum & full.is_maximum).all():
+                raise _not_nested(f"they fix {name!r} at different values")
+
+
+def _is_judged_by_columns(label: str, declared: Coefficients, restricted: Task, full: Task) -> bool:
+    """Refuse a predictor that the full fit cannot form. False if the rows cannot be paired."""
+    datasets, leaves = zip(
+        *((t.data.example, t.layout.leaves.get(label)) for t in (restricted, full)), strict=True
+    )
+    ours, theirs = (dataset.with_rows for dataset in datasets)
+    common = restricted.outcomes & full.outcomes & ours.keys() & theirs.keys()
+    matrices = [dataset.arguments.get(declared.argument) for dataset in datasets]
+    if any(leaf is None or leaf.start.shape[1:] != leaves[0].start.shape[1:] for leaf in leaves):
+        return False
+    if (
+        np.shape(matrices[0])[:-1] != np.shape(matrices[1])[:-1]
+        or not common
+        or restricted.start.x.shape[0] + full.start.x.shape[0] > 2
+    ):
+        return False
+    rows = spread_rows(count := len(matrices[0]), min(count, _ROWS), np.random.default_rng(0))
+    if count == datasets[0].rows and not all(
+        np.array_equal(ours[k][rows], theirs[k][rows]) for k in common
+    ):
+        return False
+    small, large = (
+        np.nan_to_num(np.asarray(m[rows], float)).reshape(-1, m.shape[-1]) for m in matrices
+    )
+    (is_fixed, values), (is_held, held) = (
+        _fixed_values(task, label) for task in (restricted, full)
+    )
+    for k in range(is_fixed.shape[1]):
+        offset = small @ values[:, k] - large @ held[:, k]
+        offset[np.abs(offset) <= _OUTSIDE * np.abs(small @ values[:, k]).max()] = 0.0
+        is_outside = _is_outside(np.column_stack([small, offset]), large[:, ~is_held[:, k]])
+        if (stray := np.flatnonzero(is_outside[:-1] & ~is_fixed[:, k])).size:
+            name = leaves[0].names()[stray[0] * is_fixed.shape[1] + k]
+            raise _not_nested(f"the full fit's free columns cannot form that of {name!r}")
+        if is_outside[-1]:
+            raise _not_nested(f"they fix parts of {label!r} at different values")
+    return True
+
+
+def _fixed_values(task: Task, label: str) -> tuple[np.ndarray, np.ndarray]:
+    """Which coefficients are fixed, and their values with 0 for the others: a row for each column."""
+    positions = task.layout.leaves[label].positions
+    positions = positions.reshape(len(positions), -1)
+    is_fixed = task.start.fixed[positions]
+    return is_fixed, np.where(is_fixed, task.layout.natural(task.start.x[0])[positions], 0.0)
+
+
+def _is_outside(columns: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    basis = basis / np.maximum(np.linalg.norm(basis, axis=0), np.finfo(float).tiny)
+    left = columns - basis @ np.linalg.lstsq(basis, columns)[0]
+    return np.linalg.norm(left, axis=0) > _OUTSIDE * np.linalg.norm(columns, axis=0)
+
+
+def _not_nested(why: str) -> InputError:
+    return InputError(
+        f"The fits are not nested: {why}. Compare them with `vuong_test` or by their AIC."
+    )

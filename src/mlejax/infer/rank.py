@@ -1,0 +1,128 @@
+"""Finding the parameters that a sandwich says nothing about, because no score varies with them.
+
+The scores sum to zero at the maximum. So a dummy for one cluster has a total of zero in every
+cluster, and G clusters can show variation in no more than G - 1 directions.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mlejax.data.records import WeightKind
+from mlejax.diagnose.messages import Problem
+from mlejax.diagnose.verdict import KINDS, Cause, Verdict
+from mlejax.errors import listing
+from mlejax.fitting.cov_options import Cluster
+from mlejax.fitting.task import Task
+from mlejax.solve.problem import Batch
+
+RANK_DEFICIENT = str(KINDS[Cause.NO_VARIANCE])
+# Variances here are ratios to those of the observed information.
+_NULL = 1e-7  # of the greatest; what is left of a zero once the solver has stopped
+_ZERO = 1e-18
+_SUSPECT = 1e-5  # a determinant, over that of equal variances, which calls for a closer look
+_SHARE = 0.05  # of a parameter's variance that may lie in directions without any
+_IMPLAUSIBLE = 0.01  # a variance that few clusters do not give by chance
+
+
+class Evidence(NamedTuple):
+    """The outer products of the total scores of some units, such as clusters."""
+
+    matrix: np.ndarray
+    count: float  # one more than the greatest rank that so many units allow
+
+
+def deficiencies(
+    task: Task, batch: Batch, verdict: Verdict, evidence: Sequence[Sequence[Evidence]]
+) -> Iterator[tuple[int, np.ndarray, Problem]]:
+    """Each dataset with a deficient variance: the natural values that have none, and why."""
+    is_scaled = task.weight_kind == WeightKind.SAMPLING and task.weights is not None
+    unit = np.mean(task.weights) if is_scaled else 1.0
+    ways = [
+        np.array([own[way].matrix for own in evidence]) / unit for way in range(len(evidence[0]))
+    ]
+    suspects = np.any([_is_suspect(verdict.covariance, matrices) for matrices in ways], axis=0)
+    for i in np.flatnonzero(suspects):
+        x, covariance = verdict.point.x[i], verdict.covariance[i]
+        free = np.diag(covariance) > 0
+        root = _root(covariance[np.ix_(free, free)])
+        values = (
+            task.layout.jacobian(x)[:, free] @ root
+            if not task.layout.is_plain
+            else np.eye(len(x))[:, free] @ root
+        )
+        lacks, fewest = np.zeros(len(values), bool), np.inf
+        for matrices, own in zip(ways, evidence[i], strict=True):
+            matrix = matrices[i][np.ix_(free, free)]
+            scale = np.linalg.eigvalsh(root.T @ matrix @ root)[-1]
+            if scale < _NULL:  # either nothing varies, or the model's own errors are far too large
+                rows = batch.objective.evaluate(x[None], batch.datasets[[i]], "outer").information[
+                    0
+                ]
+                scale = np.linalg.eigvalsh(root.T @ rows[np.ix_(free, free)] @ root)[-1]
+            lacking, is_saturated = _lacking(matrix, root, values, scale, own.count)
+            lacks, fewest = lacks | lacking, min(fewest, own.count) if is_saturated else fewest
+        if task.options.cov == "opg" and lacks.any():  # which has no inverse then
+            lacks = values.any(1)
+        lacks &= verdict.causes[i] == Cause.NONE
+        if lacks.any() or fewest < np.inf:
+            yield int(batch.datasets[i]), lacks, _problem(task, lacks, fewest, int(free.sum()))
+
+
+def _is_suspect(covariance: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    """A quick test that every deficient matrix fails, for batches of many."""
+    free = np.einsum("bii->bi", covariance) > 0
+    with np.errstate(all="ignore"):
+        ratios = covariance @ np.where(free[:, None] & free[:, :, None], matrices, 0.0)
+        mean = np.einsum("bii->b", ratios) / free.sum(1)
+        scaled = ratios / mean[:, None, None] + np.eye(free.shape[1]) * ~free[:, None]
+        is_sound = (np.linalg.det(scaled) > _SUSPECT) & (mean > _NULL)
+    return free.any(1) & np.isfinite(ratios).all((1, 2)) & ~is_sound
+
+
+def _root(covariance: np.ndarray) -> np.ndarray:
+    """R with RR' the covariance, so that R'MR has the variances in units of the model's."""
+    errors = np.sqrt(np.diag(covariance))
+    sizes, axes = np.linalg.eigh(covariance / np.outer(errors, errors))
+    return errors[:, None] * axes * np.sqrt(np.abs(sizes))
+
+
+def _lacking(
+    matrix: np.ndarray, root: np.ndarray, values: np.ndarray, scale: float, count: float
+) -> tuple[np.ndarray, bool]:
+    """Which of the `values` lack a variance, and whether there are too few units for full rank."""
+    variances, axes = np.linalg.eigh(root.T @ matrix @ root)
+    is_null, lengths = variances < max(_NULL * scale, _ZERO), (values**2).sum(1)
+    is_saturated = is_null.any() and count - 1 <= (~is_null).sum()
+    is_small = (values @ axes) ** 2 @ variances < _IMPLAUSIBLE * min(scale, 1) * lengths
+    if is_saturated:
+        # Most null directions are then a matter of chance, and harm no single parameter. Those
+        # of coordinates whose own totals are all zero are not.
+        steps = np.linalg.inv(root)
+        is_idle = np.diag(matrix) < _NULL * scale * (steps**2).sum(0)
+        null = np.linalg.qr(steps[:, is_idle])[0]
+    else:
+        null = axes[:, is_null]
+    lacks = ((values @ null) ** 2).sum(1) > _SHARE * lengths
+    return lacks | (is_small & is_saturated), is_saturated
+
+
+def _problem(task: Task, lacks: np.ndarray, fewest: float, free: int) -> Problem:
+    names = tuple(np.array(task.layout.names)[lacks].tolist())
+    unit = "cluster" if isinstance(task.options.cov, Cluster) else "row"
+    sentences = []
+    if names:
+        sentences.append(
+            f"This kind of covariance gives no error for {listing(names)}: the scores do not vary "
+            f"between {unit}s in that direction, as happens with a dummy for a single {unit}."
+        )
+    if fewest < np.inf:
+        sentences.append(
+            f"The clusters can show variation in only {fewest - 1:.0f} of the {free} directions of "
+            "the parameters, so the errors are unreliable, and large joint tests impossible."
+        )
+    advice = (
+        f"Use fewer parameters or more {unit}s." if fewest < np.inf else "The other errors hold."
+    )
+    return Problem(RANK_DEFICIENT, names or task.layout.names, " ".join([*sentences, advice]))

@@ -1,0 +1,49 @@
+"""Comparing data that is stored as float32 in that precision, as NumPy and JAX do.
+
+The data is widened for the arithmetic. A stored 0.1 then exceeds the 0.1 in ``y <= 0.1``.
+"""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from mlejax.trace.capture import Capture
+from mlejax.trace.program import Builder, Op
+
+COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge"))
+REARRANGING = frozenset(
+    """broadcast_in_dim concatenate convert_element_type copy dynamic_slice gather reshape rev
+    slice split squeeze stack stop_gradient transpose unstack""".split()  # noqa: SIM905
+)
+
+
+def with_narrow_comparisons(captured: Capture) -> Capture:
+    """Whatever narrow data is compared with is first rounded alike, unless it is estimated."""
+    program = captured.program
+    narrow = {
+        slot: jnp.finfo(array.dtype)
+        for slot, array in zip(program.inputs[1:], captured.arrays, strict=True)
+        if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 8
+    }
+    if not narrow:
+        return captured
+    moving, builder = program.downstream(program.inputs[:1]), Builder.extending(program)
+    builder.ops.clear()
+    for op in program.ops:
+        stored = [narrow[slot] for slot in op.inputs if slot in narrow]
+        if (op.name in REARRANGING or op.name in ("abs", "neg")) and op.inputs[0] in narrow:
+            narrow |= dict.fromkeys(op.outputs, stored[0])
+        elif op.name in COMPARISONS and stored and moving.isdisjoint(op.inputs):
+            bits = {"exponent_bits": stored[0].nexp, "mantissa_bits": stored[0].nmant}
+            rounding = (
+                Op("reduce_precision", jax.lax.reduce_precision, bits, (s,), ()) for s in op.inputs
+            )
+            inputs = (builder.add(own, [program.types[own.inputs[0]]])[0] for own in rounding)
+            op = op._replace(inputs=tuple(inputs)) if _are_floats(op, builder) else op
+        builder.ops.append(op)
+    return replace(captured, program=builder.program(program.inputs, program.outputs))
+
+
+def _are_floats(op: Op, builder: Builder) -> bool:
+    return all(builder.types[slot].dtype == jnp.float64 for slot in op.inputs)
