@@ -8,17 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from mlejax.compile.cache import (
-    Style,
-    compiler_options,
-    kernel,
-    packed,
-    packed_lanes,
-    signature,
-)
+from mlejax.compile.cache import Style, compiler_options, kernel, packed, packed_lanes, signature
 from mlejax.compile.derivatives import Summand, traced_derivatives
 from mlejax.data import widened
-from mlejax.trace.program import Program, bodies, flatten
+from mlejax.trace.jax_internals import bodies
+from mlejax.trace.program import Program, flatten
 
 HEAVY = 2e7  # above this cost, more compilation pays for itself
 _ASSUMED_LOOP_LENGTH = 30
@@ -29,7 +23,10 @@ def operations(program: Program) -> float:
     """A rough count of the arithmetic in one run of `program`."""
     total = 0.0
     for op in program.ops:
-        inner = [op.params["body"]] if "body" in op.params else [flatten(b)[0] for b in bodies(op)]
+        if "body" in op.params:
+            inner = [op.params["body"]]
+        else:
+            inner = [flatten(body)[0] for body in bodies(op.params)]
         repeats = op.params.get("length", _ASSUMED_LOOP_LENGTH if op.name == "while" else 1)
         sizes = (math.prod(program.types[slot].shape) for slot in op.outputs)
         total += max(sizes, default=1) + repeats * sum(map(operations, inner))

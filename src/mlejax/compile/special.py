@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from mlejax.trace.jax_internals import BEFORE_0_12
+
 # Near-minimax fits, highest power first. The gamma ones are Stirling tails for z >= 4.
 # fmt: off
 _LOG_ABOVE = (-0.003957049346377268, -0.08114097784774359, -0.48507786160740063,
@@ -42,7 +44,6 @@ _ERFCX_BELOW = (0.00011010401584785494, 0.0020969808836725804, 0.019602493177813
                 4.840673685475111, 5.116863967235949, 3.3183137550615296, 1.0)
 # fmt: on
 _SQRT_HALF_BITS = 0x3FE6A09E667F3BCD
-_OLD_JAX = jax.__version_info__ < (0, 12)
 
 
 def replacements(platform: str) -> dict[str, Callable[..., Array]]:
@@ -53,7 +54,7 @@ def replacements(platform: str) -> dict[str, Callable[..., Array]]:
     gamma_family = {"lgamma": lgamma, "digamma": digamma, "trigamma": trigamma}
     if platform != "cpu":
         return gamma_family
-    if not _OLD_JAX:  # Its logs are fast.
+    if not BEFORE_0_12:  # Its logs are fast.
         return {**gamma_family, "pow": power}
     logs = {"log": lambda x, accuracy=None: log(x), "log1p": lambda x, accuracy=None: log1p(x)}
     return {**gamma_family, **logs, "pow": power, "erf": erf, "erfc": erfc}
@@ -88,7 +89,7 @@ def log1p(x: Array) -> Array:
 
 
 def _fastest_log(x: Array) -> Array:
-    return lax.platform_dependent(x, cpu=log, default=lax.log) if _OLD_JAX else lax.log(x)
+    return lax.platform_dependent(x, cpu=log, default=lax.log) if BEFORE_0_12 else lax.log(x)
 
 
 @jax.jit

@@ -3,14 +3,7 @@
 import numpy as np
 
 from mlejax.objective.interface import Point
-from mlejax.solve.certificate import (
-    PROBE,
-    STEADY,
-    Certificate,
-    departure,
-    own_scale,
-    probe_step,
-)
+from mlejax.solve.certificate import PROBE, STEADY, Certificate, departure, own_scale, probe_step
 from mlejax.solve.problem import Batch, take
 from mlejax.solve.quadratic import diagonal
 

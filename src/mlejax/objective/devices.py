@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from mlejax.objective.feeds import Block, Feed, HostFeed, host_block, spread_rows
+from mlejax.trace import jax_internals
 
 _BLOCK_BYTES = 2**27  # a kernel's temporaries are a few times this
 _UPLOADS = 8  # at once: one thread cannot fill the bus
@@ -24,8 +25,7 @@ def default_devices(arrays: Sequence[Any]) -> list[Any]:
     placed = [array for array in arrays if isinstance(array, jax.Array)]
     if placed:
         return sorted(max(placed, key=np.size).sharding.device_set, key=lambda device: device.id)
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return [chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]]
+    return [jax_internals.default_device()]
 
 
 def free_bytes(device: Any) -> float:

@@ -14,19 +14,10 @@ import numpy as np
 from mlejax.data import widened
 from mlejax.errors import InputError
 from mlejax.parameters.layout import Layout
-from mlejax.trace.program import (
-    LIBRARY_FOLDERS,
-    Builder,
-    Op,
-    Program,
-    bodies,
-    calls_user_code,
-    flatten,
-)
+from mlejax.trace import jax_internals
+from mlejax.trace.jax_internals import CONTROL_FLOW, LIBRARY_FOLDERS, Jaxpr, bodies, calls_user_code
+from mlejax.trace.program import Builder, Op, Program, flatten
 
-# JAX remembers the bodies of scan, cond and jit along with the globals that they read.
-# Under a new value of this context it traces them again.
-_FRESH = jax.make_user_context(default_value=None)
 _has_own_bodies: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
 
 _ADVICE: dict[Any, str] = {
@@ -66,7 +57,7 @@ def capture(
     function: Callable[..., Any], layout: Layout, data: Mapping[str, Any], shared: frozenset[str]
 ) -> Capture:
     """Trace `function` at the shapes of `data`. No value is read and nothing is allocated."""
-    if not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+    if not jax_internals.is_x64_enabled():
         raise InputError(
             "JAX's 64-bit mode has been switched off, and float32 is too coarse for standard "
             'errors. Call jax.config.update("jax_enable_x64", True) before fitting.'
@@ -112,15 +103,15 @@ def _trace(function: Callable[..., Any], flat: Callable[..., Any], abstract: lis
         if not any(_own_bodies(closed, in_library=False)):
             return closed
         _has_own_bodies.add(function)
-    with _FRESH(object()):
+    with jax_internals.fresh_traces():
         return jax.make_jaxpr(lambda *arguments: flat(*arguments))(*abstract)
 
 
-def _own_bodies(closed: Any, in_library: bool) -> Iterator[bool]:
-    for eqn in getattr(closed, "jaxpr", closed).eqns:
+def _own_bodies(closed: Jaxpr, in_library: bool) -> Iterator[bool]:
+    for eqn in jax_internals.opened(closed)[0].eqns:
         # fori_loop and map wrap the user's body in a function of JAX's own.
-        is_control_flow = eqn.primitive.name in ("scan", "while", "cond")
-        for body in bodies(eqn):
+        is_control_flow = eqn.primitive.name in CONTROL_FLOW
+        for body in bodies(eqn.params):
             yield calls_user_code(body) or (is_control_flow and not in_library)
             yield from _own_bodies(body, in_library=True)
 

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.trace import jax_internals
+from mlejax.trace.jax_internals import wraps_negatives
 from mlejax.trace.program import Op, Program, edit_everywhere
 
 _REARRANGING = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
@@ -100,11 +102,7 @@ def _pick(table: jax.Array, index: jax.Array) -> jax.Array:
 
 def _is_lookup(op: Op) -> bool:
     """A lookup for which the user has not said what an index out of range should give."""
-    fill = op.params.get("fill_value")
-    # Unless told otherwise, `take` fills with NaN or the most negative integer.
-    has_fill = fill is not None and fill > np.iinfo(np.int64).min
-    is_clipped = op.params.get("mode") == jax.lax.GatherScatterMode.CLIP
-    return op.name in _LOOKUPS and not has_fill and not is_clipped
+    return op.name in _LOOKUPS and not jax_internals.handles_out_of_range(op.params)
 
 
 def _sizes(name: str, table: tuple[int, ...], params: Mapping[str, Any]) -> list[int]:
@@ -146,17 +144,6 @@ def _counts_up(program: Program, slot: int, offset: float, size: int) -> bool:
     if op is None or op.name != "iota":
         return False
     return 0 <= offset <= size - program.types[slot].shape[op.params["dimension"]]
-
-
-def wraps_negatives(program: Program, op: Op) -> bool:
-    """Whether `op` is the ``where(i < 0, i + size, i)`` that JAX puts before a lookup."""
-    if op.name != "select_n" or program.types[op.outputs[0]].dtype.kind != "i":
-        return False
-    test, wrapped = (program.producers.get(op.inputs[i]) for i in (0, -1))
-    if test is None or wrapped is None or (test.name, wrapped.name) != ("lt", "add"):
-        return False
-    is_sign_test = program.literals.get(test.inputs[1]) == 0
-    return is_sign_test and test.inputs[0] == wrapped.inputs[0] == op.inputs[1]
 
 
 def _spoiled(op: Op, table: Any, *rest: Any, strict: bool, **params: Any) -> jax.Array:

@@ -4,7 +4,6 @@ Values live in numbered slots. Nested `jit` calls are inlined, captured arrays b
 inputs, and repeated operations are merged.
 """
 
-import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -14,13 +13,17 @@ import jax
 import numpy as np
 from jax.extend import core
 
-_INLINED = {"jit": "jaxpr", "pjit": "jaxpr", "closed_call": "call_jaxpr", "core_call": "call_jaxpr"}
-CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
-_HIGHER_ORDER = ("_custom_root ", "_odeint_wrapper ", "_piecewise ")
-_UFUNC_METHODS = "ufunc_api.py"  # the file of `accumulate` and the rest, for `jnp.frompyfunc` too
-LIBRARY_FOLDERS = tuple(
-    os.path.dirname(path) + os.sep for path in (jax.__file__, os.path.dirname(__file__))
+from mlejax.trace import jax_internals
+from mlejax.trace.jax_internals import (
+    CONTROL_FLOW,
+    CUSTOM_RULES,
+    Jaxpr,
+    bodies,
+    called_jaxpr,
+    function_source,
+    is_library,
 )
+from mlejax.trace.jax_internals import calls_user_code as calls_user_code
 
 
 class Type(NamedTuple):
@@ -37,7 +40,7 @@ class Op(NamedTuple):
     params: Mapping[str, Any]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    traceback: Any = None
+    origin: core.JaxprEqn | None = None  # the equation that says where the user wrote it
     has_effects: bool = False
 
     def run(self, *operands: Any) -> Sequence[Any]:
@@ -46,10 +49,7 @@ class Op(NamedTuple):
 
     def location(self) -> str:
         """The user's line that made this operation, as `` (file, line n)``."""
-        for frame in self.traceback.frames if self.traceback else ():
-            if not frame.file_name.startswith(LIBRARY_FOLDERS):
-                return f" ({os.path.basename(frame.file_name)}, line {frame.line_num})"
-        return ""
+        return jax_internals.user_line(self.origin) if self.origin else ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +117,7 @@ class Program:
         """Every operation with its program, those inside loops and branches included."""
         for op in self.ops:
             yield self, op
-            for body in bodies(op):
+            for body in bodies(op.params):
                 yield from flatten(body)[0].all_ops()
 
 
@@ -159,9 +159,9 @@ class Builder:
         return self.seen[key]
 
     def inline(
-        self, closed: Any, inputs: Sequence[int], inlined: Mapping[str, str], caller: Any = None
+        self, closed: Jaxpr, inputs: Sequence[int], keep_rules: bool, caller: core.JaxprEqn | None
     ) -> list[int]:
-        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        jaxpr, consts = jax_internals.opened(closed)
         slots = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, consts, strict=True):
             slots[var] = self.constant(value, var.aval)
@@ -172,18 +172,19 @@ class Builder:
         for eqn in jaxpr.eqns:
             name, operands = eqn.primitive.name, tuple(map(read, eqn.invars))
             # JAX caches its own functions' bodies, so only the call site is this user's.
-            traceback = caller or eqn.source_info.traceback
+            origin = caller or eqn
             results: Sequence[int]
-            if name in inlined and not _is_substituted(eqn):
-                body = eqn.params[inlined[name]]
-                results = self.inline(body, operands, inlined, is_library(body) and traceback)
+            if jax_internals.is_plain_call(eqn) or (name in CUSTOM_RULES and not keep_rules):
+                body = called_jaxpr(eqn.params)
+                call_site = origin if is_library(body) else None
+                results = self.inline(body, operands, keep_rules, call_site)
             elif name == "convert_element_type" and (
                 eqn.params["new_dtype"] == self.types[operands[0]].dtype
             ):
                 results = operands
             else:
-                apply = partial(_bind, eqn.primitive)
-                op = Op(name, apply, eqn.params, operands, (), traceback, bool(eqn.effects))
+                apply = partial(jax_internals.bind, eqn.primitive)
+                op = Op(name, apply, eqn.params, operands, (), origin, bool(eqn.effects))
                 results = self.add(op, (var.aval for var in eqn.outvars))
             slots.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
@@ -199,18 +200,9 @@ def flatten(closed: Any, keep_rules: bool = True) -> tuple[Program, list[Any]]:
     A program that will not be differentiated again can drop custom derivative rules.
     """
     builder = Builder()
-    inputs = [builder.slot(var.aval) for var in getattr(closed, "jaxpr", closed).invars]
-    inlined = _INLINED if keep_rules else _INLINED | dict.fromkeys(CUSTOM_RULES, "call_jaxpr")
-    outputs = builder.inline(closed, inputs, inlined)
+    inputs = [builder.slot(var.aval) for var in jax_internals.opened(closed)[0].invars]
+    outputs = builder.inline(closed, inputs, keep_rules, None)
     return builder.program([*inputs, *builder.captured], outputs), list(builder.captured.values())
-
-
-def bodies(op: Any) -> list[Any]:
-    """The jaxprs inside an operation or an equation."""
-    found: list[Any] = []
-    for value in op.params.values():
-        found.extend(filter(_is_jaxpr, value if isinstance(value, tuple) else (value,)))
-    return found
 
 
 def edit_everywhere(program: Program, edit: Callable[[Program], Program]) -> Program:
@@ -228,43 +220,18 @@ def edit_everywhere(program: Program, edit: Callable[[Program], Program]) -> Pro
 
     ops = [
         op._replace(params={name: edited(value) for name, value in op.params.items()})
-        if op.name in ("scan", "while", "cond")
+        if op.name in CONTROL_FLOW
         else op
         for op in program.ops
     ]
     return edit(replace(program, ops=tuple(ops)))
 
 
-def is_library(jaxpr: Any) -> bool:
-    """Whether `jaxpr` was traced from a function of JAX or mlejax, which has no user state."""
-    source = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
-    return source.partition(" at ")[2].startswith(LIBRARY_FOLDERS)
-
-
-def calls_user_code(jaxpr: Any) -> bool:
-    """Whether `jaxpr` is a function of the user's, or one of JAX's that was handed such."""
-    source = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
-    return not is_library(jaxpr) or source.startswith(_HIGHER_ORDER) or _UFUNC_METHODS in source
-
-
-def _is_substituted(eqn: Any) -> bool:
-    """Whether `eqn` calls a function of JAX's that `substitutes` needs to find in one piece."""
-    return eqn.params.get("name") == "_betaln" and is_library(eqn.params["jaxpr"])
-
-
-def _bind(primitive: Any, /, *operands: Any, **params: Any) -> Any:
-    return primitive.bind(*operands, **primitive.get_bind_params(params))
-
-
-def _is_jaxpr(value: Any) -> bool:
-    return isinstance(value, core.ClosedJaxpr | core.Jaxpr)
-
-
 def _frozen_params(op: Op) -> Hashable:
     if op.name in CUSTOM_RULES:
         # The rule is a new object at every trace; the function it belongs to stands for it.
-        body = op.params["call_jaxpr"]
-        return getattr(body, "jaxpr", body).debug_info.func_src_info, _frozen(body)
+        body = called_jaxpr(op.params)
+        return function_source(body), _frozen(body)
     return tuple(map(_frozen, op.params.values()))
 
 
@@ -275,7 +242,7 @@ def _frozen(value: Any) -> Hashable:
         return value.dtype, value.shape, np.asarray(value).tobytes()
     if isinstance(value, Program):
         return value.key
-    if _is_jaxpr(value):
+    if isinstance(value, Jaxpr):
         program, captured = flatten(value)
         return program.key, _frozen(captured)
     return value if isinstance(value, Hashable) else object()

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from mlejax.trace.program import Op, Program, Type, flatten, is_library
+from mlejax.trace.jax_internals import called_jaxpr, function_source, is_library
+from mlejax.trace.program import Op, Program, Type, flatten
 from mlejax.trace.row_rules import RULES, one_row
 from mlejax.trace.terms import Terms
 
@@ -172,7 +173,7 @@ def _custom_rule(
     op: Op, output_axes: list[int | None], guesses: list[int | None], orders: int
 ) -> tuple[Op, Sequence[int | None]]:
     """A function with its own derivative rule, for one row. The rule needs a proof too."""
-    original = op.params["call_jaxpr"]
+    original = called_jaxpr(op.params)
     body, captured = flatten(original)
     if captured:
         raise _obstacle(op, "captures an array")
@@ -208,7 +209,7 @@ def _custom_rule(
         function.defjvp(rule, symbolic_zeros=True)
         return function(*operands)
 
-    params = {"body": single, "source": original.jaxpr.debug_info.func_src_info}
+    params = {"body": single, "source": function_source(original)}
     return op._replace(name="custom_row", apply=apply, params=params), sources
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from mlejax.stats.elementary import log_beta, logaddexp
 from mlejax.stats.gaussian import log_ndtr
 from mlejax.stats.loops import ELEMENTWISE
-from mlejax.trace.program import Op, Program, is_library
+from mlejax.trace.jax_internals import called_jaxpr, function_name, is_library
+from mlejax.trace.program import Op, Program
 
 _BY_NAME: dict[str, Any] = {
     "betaln": log_beta,
@@ -24,8 +25,8 @@ def with_substitutes(program: Program) -> Program:
     logs = {op.outputs[0] for op in program.ops if op.name in ("log", "log1p")} & moving
 
     def substitute(op: Op) -> Op:
-        if op.name == "custom_jvp_call" and is_library(body := op.params["call_jaxpr"]):
-            name = body.jaxpr.debug_info.func_src_info.partition(" ")[0]
+        if op.name == "custom_jvp_call" and is_library(body := called_jaxpr(op.params)):
+            name = function_name(body)
             if name in _BY_NAME:
                 return op._replace(name="elementwise", apply=_call, params={"function": name})
         if op.name == "jit":  # from JAX 0.12, betaln has 600 operations and no derivative rule

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from mlejax.trace.program import CUSTOM_RULES, Op, Program, bodies, flatten, is_library
+from mlejax.trace.jax_internals import CUSTOM_RULES, bodies, called_jaxpr, function_name, is_library
+from mlejax.trace.program import Op, Program, flatten
 
 _SWITCHES = frozenset(
     """abs argmax argmin ceil clamp cummax cummin floor ge gt le lt max min reduce_max reduce_min
@@ -27,10 +28,10 @@ def has_switches(program: Program) -> bool:
 
 
 def _switches(op: Op) -> bool:
-    if op.name in CUSTOM_RULES and is_library(body := op.params["call_jaxpr"]):
+    if op.name in CUSTOM_RULES and is_library(body := called_jaxpr(op.params)):
         # JAX gives smooth functions a rule to hide the branches inside them.
-        return body.jaxpr.debug_info.func_src_info.startswith("relu")
-    inner = (inner for body in bodies(op) for inner in flatten(body)[0].ops)
+        return function_name(body).startswith("relu")
+    inner = (inner for body in bodies(op.params) for inner in flatten(body)[0].ops)
     return op.name in _SWITCHES or any(map(_switches, inner))
 
 
