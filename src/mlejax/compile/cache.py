@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from mlejax.compile.rewrites import with_absorbing_zeros, with_fast_functions
+from mlejax.compile.xla import CompilerOptions, jitted
+from mlejax.compile.xla import compiler_options as compiler_options
 from mlejax.trace.program import Program, flatten
 
 T = TypeVar("T")
@@ -22,17 +24,7 @@ class Style(NamedTuple):
 
     absorb_zeros: bool = False
     fast_on: str | None = None  # a platform, if the work repays compiling all the faster functions
-    options: tuple[tuple[str, Any], ...] = ()
-
-
-def compiler_options(platform: str, is_serial: bool) -> tuple[tuple[str, Any], ...]:
-    """A kernel `is_serial` if it is brief, or if we keep the cores busy ourselves."""
-    options = (
-        ("xla_cpu_prefer_vector_width", 512),  # else it uses half of a 512-bit register
-        ("xla_backend_optimization_level", 1),  # compiles in half the time, and is no slower
-        *[("xla_disable_hlo_passes", "cpu-parallel-task-assigner")] * is_serial,
-    )
-    return options if platform == "cpu" else ()
+    options: CompilerOptions = ()
 
 
 def remembered(key: Hashable, make: Callable[[], T]) -> T:
@@ -56,22 +48,6 @@ def restyled(program: Program, style: Style) -> Program:
     return with_fast_functions(program, style.fast_on) if style.fast_on else program
 
 
-def _jitted(function: Callable[..., Any], options: tuple[tuple[str, Any], ...]) -> Any:
-    """XLA's options come and go, so a kernel does without them if it is refused one."""
-    choices = [jax.jit(function, compiler_options=dict(options)), jax.jit(function)]
-
-    def call(*arguments: Any) -> Any:
-        try:
-            return choices[0](*arguments)
-        except jax.errors.JaxRuntimeError as error:
-            if not any(name in str(error) for name, _ in options):
-                raise
-        choices[0] = choices[1]
-        return choices[0](*arguments)
-
-    return call
-
-
 def kernel(
     key: Hashable | None,
     trace: Callable[[], Any],
@@ -93,7 +69,7 @@ def kernel(
             assert list(map(jnp.shape, arrays)) == shapes, "a kernel is right at one shape only"
             return combine(program(*arrays))
 
-        return _jitted(run, style.options)
+        return jitted(run, style.options)
 
     def build() -> Callable[..., Any]:
         program, captured = flatten(trace(), keep_rules=False)

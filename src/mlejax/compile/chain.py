@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -92,7 +93,9 @@ def chain_rule(
             outer(inner(combined))(x),
         ]
 
-    jacobian, gradient, hessian = in_working_mode(derivatives, ("rf", "ff", "rr"))
+    jacobian, gradient, hessian = in_working_mode(
+        derivatives, ("rf", "ff", "rr"), partial(jax.make_jaxpr(combined), x)
+    )
     coefficients, (scalar, fixed) = before_rows(x)
     return [coefficients, jacobian, scalar, gradient, hessian, *fixed]
 

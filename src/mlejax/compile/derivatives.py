@@ -1,16 +1,35 @@
 """Exact derivatives of a weighted sum of terms, in whichever mode the function supports."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from enum import StrEnum
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from mlejax.errors import InputError
+from mlejax.trace import jax_internals
+from mlejax.trace.jax_internals import Jaxpr, primitive_names
 
 _TANGENT_ELEMENTS = 2**23  # the most that one array may hold over all directions at once
 _DIFFERENCE = 1e-4  # of a standard error
+_FIRST_DIFFERENCE = 1e-6  # relative; the step that estimates that standard error
+_NO_SHAPE_DERIVATIVES = ("igamma", "igammac", "regularized_incomplete_beta")
+T = TypeVar("T")
+
+
+class Kind(StrEnum):
+    """What an evaluation computes. A matrix comes after the value and the gradient."""
+
+    TERMS = "terms"  # each row's term, and nothing else
+    GRADIENT = "gradient"  # the value and the gradient
+    SLOPE = "slope"  # the same, but the value may be skipped
+    HESSIAN = "hessian"
+    OUTER = "outer"  # the weighted sum of the outer products of the rows' scores
+    OUTER_SQUARED = "outer squared"  # the same with the weights squared
+    SCORES = "scores"  # one table, with each row's weight before its unweighted score
 
 
 class Parts(NamedTuple):
@@ -30,8 +49,13 @@ Summand = Callable[..., Parts]  # (x, *arrays)
 AtPoint = Callable[[jax.Array], Parts]
 
 
-def in_working_mode(make: Callable[[str], Any], modes: Sequence[str]) -> Any:
-    """``make(mode)`` for the first mode that can be traced. Nothing is compiled."""
+def in_working_mode(
+    make: Callable[[str], T], modes: Sequence[str], plain: Callable[[], Jaxpr] | None = None
+) -> T:
+    """``make(mode)`` for the first mode that can be traced. Nothing is compiled.
+
+    If none can, the advice follows from the operations in the `plain`, undifferentiated jaxpr.
+    """
     failures = []
     for mode in modes:
         try:
@@ -41,22 +65,25 @@ def in_working_mode(make: Callable[[str], Any], modes: Sequence[str]) -> Any:
         except (TypeError, ValueError, NotImplementedError) as error:
             failures.append(error)
     reason = str(failures[0]).strip().splitlines()[0]
-    if "igamma" in reason or "Betainc" in reason:
-        advice = "Use gammainc, betainc or the distribution from mlejax.stats."
-    elif isinstance(failures[0], NotImplementedError) or "not support" in reason:
-        advice = "Rewrite that part with other functions, or give it a rule with jax.custom_jvp."
-    else:
-        advice = (
-            "A while_loop needs forward mode and a custom_vjp needs reverse mode, so they cannot "
-            "be combined: use scan for the loop, or custom_jvp for the rule."
-        )
-    raise InputError(f"JAX cannot differentiate the function twice: {reason}\n{advice}") from (
-        failures[0]
-    )
+    message = f"JAX cannot differentiate the function twice: {reason}\n{_advice(plain)}"
+    raise InputError(message) from failures[0]
+
+
+def _advice(plain: Callable[[], Jaxpr] | None) -> str:
+    with suppress(TypeError, ValueError, NotImplementedError):
+        names = primitive_names(plain()) if plain else set()
+        if names >= {"while", "custom_vjp_call"}:
+            return (
+                "A while_loop needs forward mode and a custom_vjp needs reverse mode, so they "
+                "cannot be combined: use scan for the loop, or custom_jvp for the rule."
+            )
+        if not names.isdisjoint(_NO_SHAPE_DERIVATIVES):
+            return "Use gammainc, betainc or the distribution from mlejax.stats."
+    return "Rewrite that part with other functions, or give it a rule with jax.custom_jvp."
 
 
 def traced_derivatives(
-    summand: Summand, kind: str, width: int, arguments: Sequence[Any], lanes: Any = None
+    summand: Summand, kind: Kind, width: int, arguments: Sequence[Any], lanes: Any = None
 ) -> Any:
     """A jaxpr from ``(x, basis, *arrays)`` to the value, gradient and matrix of `kind`.
 
@@ -64,23 +91,23 @@ def traced_derivatives(
     `lanes` gives the arguments' batch axes, if there is a batch.
     """
 
-    def trace(mode: str) -> Any:
+    def trace(mode: str, kind: Kind = kind) -> Jaxpr:
         function = partial(derivatives, summand, kind, mode, width)
         return jax.make_jaxpr(jax.vmap(function, lanes) if lanes else function)(*arguments)
 
-    return in_working_mode(trace, MODES[kind])
+    return in_working_mode(trace, MODES[kind], partial(trace, "plain", Kind.TERMS))
 
 
 def derivatives(
-    summand: Summand, kind: str, mode: str, width: int, x: Any, basis: Any, *arrays: Any
+    summand: Summand, kind: Kind, mode: str, width: int, x: Any, basis: Any, *arrays: Any
 ) -> list[jax.Array]:
     def at(x: jax.Array) -> Parts:
         return summand(x, *arrays)
 
     along = partial(_for_each_direction, max(1, _TANGENT_ELEMENTS // max(width, 1)))
-    if kind == "terms":
+    if kind == Kind.TERMS:
         return [at(x).terms]
-    if kind in ("outer", "outer squared", "scores"):
+    if kind in (Kind.OUTER, Kind.OUTER_SQUARED, Kind.SCORES):
         return _from_scores(kind, *_scores(at, x, mode, along))
 
     def total(x: jax.Array) -> jax.Array:
@@ -91,7 +118,7 @@ def derivatives(
             return jax.value_and_grad(total)(x)
         return along(lambda v: jax.jvp(total, (x,), (v,)), jnp.eye(len(x)))
 
-    if kind == "gradient":
+    if kind == Kind.GRADIENT:
         return list(first(x))
     if mode == "reverse twice":
         (value, gradient), pull_back = jax.vjp(first, x)
@@ -106,12 +133,12 @@ def derivatives(
 
 
 MODES = {
-    "terms": ("plain",),
-    "gradient": ("reverse", "forward"),
-    "hessian": ("reverse", "forward", "reverse twice", "differences"),
-    "outer": ("forward", "reverse twice"),
-    "outer squared": ("forward", "reverse twice"),
-    "scores": ("forward", "reverse twice"),
+    Kind.TERMS: ("plain",),
+    Kind.GRADIENT: ("reverse", "forward"),
+    Kind.HESSIAN: ("reverse", "forward", "reverse twice", "differences"),
+    Kind.OUTER: ("forward", "reverse twice"),
+    Kind.OUTER_SQUARED: ("forward", "reverse twice"),
+    Kind.SCORES: ("forward", "reverse twice"),
 }
 
 
@@ -139,19 +166,18 @@ def _scores(at: AtPoint, x: jax.Array, mode: str, along: Callable[..., Any]) -> 
     return at(x), columns.T
 
 
-def _from_scores(kind: str, parts: Parts, gradients: jax.Array) -> list[jax.Array]:
-    """The kind "scores" is one table, with each row's weight before its unweighted score."""
+def _from_scores(kind: Kind, parts: Parts, gradients: jax.Array) -> list[jax.Array]:
     weights = jnp.ones(len(parts.terms)) if parts.weights is None else parts.weights
     scores = jnp.where(weights[:, None] != 0, gradients[:-1], 0.0)
-    if kind == "scores":
+    if kind == Kind.SCORES:
         return [jnp.column_stack([weights, scores])]
-    outer = (scores.T * (weights if kind == "outer" else weights**2)) @ scores
+    outer = (scores.T * (weights if kind == Kind.OUTER else weights**2)) @ scores
     return [parts.total(), weights @ scores + gradients[-1], outer]
 
 
 def _differenced(first: Callable[..., Any], x: Any, directions: Any) -> jax.Array:
     """Central differences of the gradient, for a derivative rule that calls out of JAX."""
-    if "callback" not in str(jax.make_jaxpr(first)(x)):
+    if primitive_names(jax.make_jaxpr(first)(x)).isdisjoint(jax_internals.CALLBACKS):
         raise TypeError("only a gradient that comes from a callback is differenced")
 
     def row(direction: jax.Array) -> jax.Array:
@@ -159,7 +185,9 @@ def _differenced(first: Callable[..., Any], x: Any, directions: Any) -> jax.Arra
             return (first(x + step * direction)[1] - first(x - step * direction)[1]) / (2 * step)
 
         size = jnp.abs(direction)
-        rough = 1e-6 * jnp.where(size @ jnp.abs(x) > 0, size @ jnp.abs(x) / (size @ size), 1.0)
+        rough = _FIRST_DIFFERENCE * jnp.where(
+            size @ jnp.abs(x) > 0, size @ jnp.abs(x) / (size @ size), 1.0
+        )
         fitted = _DIFFERENCE / jnp.sqrt(jnp.abs(difference(rough) @ direction))
         return difference(jnp.where(fitted < 100 * rough, fitted, 100 * rough))
 

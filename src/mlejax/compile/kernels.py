@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from mlejax.compile.cache import Style, compiler_options, kernel, packed, packed_lanes, signature
-from mlejax.compile.derivatives import Summand, traced_derivatives
+from mlejax.compile.cache import Style, kernel, packed, packed_lanes, signature
+from mlejax.compile.derivatives import Kind, Summand, traced_derivatives
+from mlejax.compile.xla import compiler_options
 from mlejax.data import widened
 from mlejax.trace.jax_internals import bodies
 from mlejax.trace.program import Program, flatten
@@ -58,14 +59,14 @@ class Kernels:
         self.lanes, self._has_hessian = lanes, False
 
     def __call__(
-        self, kind: str, absorb_zeros: bool, x: np.ndarray, basis: np.ndarray | None, *arrays: Any
+        self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: np.ndarray | None, *arrays: Any
     ) -> jax.Array:
         """The packed results of `kind`. More may follow them."""
-        kind = "gradient" if kind == "slope" else kind
-        if kind == "gradient" and self._has_hessian and self.cost <= HEAVY:
-            kind = "hessian"  # cheaper than compiling again
+        kind = Kind.GRADIENT if kind == Kind.SLOPE else kind
+        if kind == Kind.GRADIENT and self._has_hessian and self.cost <= HEAVY:
+            kind = Kind.HESSIAN  # cheaper than compiling again
         if basis is None:
-            basis = np.eye(x.shape[-1] if kind == "hessian" else 0)
+            basis = np.eye(x.shape[-1] if kind == Kind.HESSIAN else 0)
             basis = np.broadcast_to(basis, (*x.shape[:-1], *basis.shape))
         name = (kind, absorb_zeros, signature((x, basis, arrays)))
         if name not in self._made:
@@ -80,7 +81,7 @@ class Kernels:
                 Style(absorb_zeros, self.fast_on, self.options),
                 packed_lanes if self.lanes else packed,
             )
-            self._has_hessian |= kind == "hessian"
+            self._has_hessian |= kind == Kind.HESSIAN
         return self._made[name](x, basis, *arrays)
 
 

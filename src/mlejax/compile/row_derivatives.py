@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.compile.derivatives import Parts, traced_derivatives
+from mlejax.compile.derivatives import Kind, Parts, traced_derivatives
 from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge, unrolled
 from mlejax.trace.program import Op, Program, flatten
 
@@ -24,9 +24,9 @@ def pairs(size: int) -> list[tuple[int, int]]:
 
 
 def scalar_derivatives(
-    function: Callable[..., jax.Array], size: int, others: Sequence[Any], kind: str
+    function: Callable[..., jax.Array], size: int, others: Sequence[Any], kind: Kind
 ) -> Program:
-    """``function(vector, *others)``, then its slopes and, for a "hessian", its `pairs`.
+    """``function(vector, *others)``, then its slopes and, for a Hessian, its `pairs`.
 
     The program's inputs are the elements of the vector and of `others`.
     """
@@ -43,7 +43,7 @@ def scalar_derivatives(
     constants = dict(zip(program.inputs[::-1], map(np.asarray, captured[::-1]), strict=False))
     program = unrolled(program, {program.inputs[1]: eye, **constants})
     wanted = list(program.outputs[: 1 + size])
-    if kind == "hessian":
+    if kind == Kind.HESSIAN:
         wanted += [program.outputs[1 + size + i * size + j] for i, j in pairs(size)]
     program = program.section(program.inputs, wanted)
     if len(program.ops) > _MOST_OPERATIONS:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.compile.row_derivatives import pairs, prepared_row, scalar_derivatives, with_selects
 from mlejax.compile.unrolling import TooLarge, elements
 from mlejax.trace.channels import Channels, find_channels
@@ -20,7 +21,7 @@ from mlejax.trace.rows import RowForm
 RowTerm = Callable[[Sequence[Any], Sequence[Any]], jax.Array]  # (row_inputs, one row of data)
 
 
-def channel_derivatives(channels: Channels, order: str) -> Program:
+def channel_derivatives(channels: Channels, kind: Kind) -> Program:
     count, types = len(channels.sources), channels.row.types
     row = prepared_row(channels.row, channels.row.inputs[:count], ())
     shapes = [types[source.slot].shape for source in channels.sources]
@@ -33,7 +34,7 @@ def channel_derivatives(channels: Channels, order: str) -> Program:
     if any(types[source.link].dtype != np.float64 for source in channels.sources):
         raise TooLarge
     others = [types[slot].abstract() for slot in row.inputs[count:]]
-    return scalar_derivatives(term, channels.count, others, order)
+    return scalar_derivatives(term, channels.count, others, kind)
 
 
 def cheapest_row_term(form: RowForm, size: int) -> RowTerm:
@@ -44,7 +45,9 @@ def cheapest_row_term(form: RowForm, size: int) -> RowTerm:
     channels = find_channels(form)
     if 0 < channels.count < size and any(s.design is not None for s in channels.sources):
         with suppress(TooLarge):
-            return partial(_by_channels, form, channels, channel_derivatives(channels, "hessian"))
+            return partial(
+                _by_channels, form, channels, channel_derivatives(channels, Kind.HESSIAN)
+            )
     plain = replace(form, row=prepared_row(form.row, form.moving_inputs, form.row_axes))
     return lambda row_inputs, values: plain.row_terms(row_inputs, values).sum()
 

@@ -1,10 +1,11 @@
-"""Making XLA's CPU compiler store values that it would compute repeatedly. No result changes."""
+"""Every workaround for XLA: its options, and making it store values. No result changes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,49 @@ from jax import lax
 from mlejax.trace.program import Program
 from mlejax.trace.row_rules import ELEMENTWISE
 
+CompilerOptions = tuple[tuple[str, int | str], ...]
+T = TypeVar("T")
 _WORTH_STORING = 10  # operations saved
 _CHEAP = frozenset(
     """abs add and convert_element_type copy eq ge gt integer_pow is_finite le lt max min mul ne neg
     not or select_n sign square sub""".split()  # noqa: SIM905
 )
+
+
+def compiler_options(platform: str, is_serial: bool) -> CompilerOptions:
+    """A kernel `is_serial` if it is brief, or if we keep the cores busy ourselves."""
+    options = (
+        ("xla_cpu_prefer_vector_width", 512),  # else it uses half of a 512-bit register
+        ("xla_backend_optimization_level", 1),  # compiles in half the time, and is no slower
+        *[("xla_disable_hlo_passes", "cpu-parallel-task-assigner")] * is_serial,
+    )
+    return options if platform == "cpu" else ()
+
+
+def jitted(function: Callable[..., T], options: CompilerOptions) -> Callable[..., T]:
+    """XLA's options come and go, so a kernel does without them if it is refused one."""
+    compiled = jax.jit(function, compiler_options=dict(options))
+
+    def call(*arguments: object) -> T:
+        nonlocal compiled
+        try:
+            return compiled(*arguments)
+        except jax.errors.JaxRuntimeError:
+            if _are_accepted(options):
+                raise
+        compiled = jax.jit(function)
+        return compiled(*arguments)
+
+    return call
+
+
+@cache
+def _are_accepted(options: CompilerOptions) -> bool:
+    """Whether XLA compiles a trivial function with `options`."""
+    with suppress(jax.errors.JaxRuntimeError):
+        jax.jit(lambda: 0, compiler_options=dict(options)).lower().compile()
+        return True
+    return False
 
 
 def with_shared_work_stored(program: Program) -> Program:

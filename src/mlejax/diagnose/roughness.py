@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Point
 from mlejax.solve.certificate import Certificate, probe_step
 from mlejax.solve.problem import EPSILON, Batch, Solution, take
@@ -160,7 +161,7 @@ def leans_on_kinks(
     shift = np.eye(point.x.shape[1])[j] * step[:, None]
     down, up = (
         problems[i].at(
-            np.clip(point.x[i] + side * shift, problems.lower, problems.upper), "gradient"
+            np.clip(point.x[i] + side * shift, problems.lower, problems.upper), Kind.GRADIENT
         )
         for side in _SIDES
     )

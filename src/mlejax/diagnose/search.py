@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from enum import StrEnum
 from functools import partial
 from typing import NamedTuple
 
@@ -28,15 +29,20 @@ _SCREEN = 6
 _MANY_ROWS = 30  # for each parameter
 _ROUNDS = (9, 24, 24, 24)  # each follows only if the one before showed a rugged surface
 
-_FROM_START = "The start leads to a lower maximum"
-_LOWER = "There is a lower maximum"
-_IRREGULAR = "It is higher still on a bound or towards infinity,"
+
+class Standing(StrEnum):
+    """How a peak stands to the best one, in the words that introduce it to the user."""
+
+    BEST = ""
+    FROM_START = "The start leads to a lower maximum"
+    LOWER = "There is a lower maximum"
+    IRREGULAR = "It is higher still on a bound or towards infinity,"
 
 
 class Rival(NamedTuple):
     """Another peak, which the user should know of."""
 
-    description: str
+    standing: Standing
     x: np.ndarray
     value: float
 
@@ -62,7 +68,7 @@ def search(
     if first.worst[0] != Cause.NONE and not _is_clean(problems, first.point)[0]:
         # Its value is rounding error, and must not be a bar for the others to clear.
         first = first._replace(point=first.point._replace(value=problems.values(start)))
-    best, peaks = first, _peak(_FROM_START, first, Cause.NONE)
+    best, peaks = first, _peak(Standing.FROM_START, first, Cause.NONE)
     for wanted in _ROUNDS if count is None else (count,):
         if (wanted := min(wanted, budget)) < 1:
             break
@@ -106,7 +112,7 @@ def settle(
     """The contest on all rows between `first` and the `rivals` that a sample of them showed."""
     context = replace(context, settings=replace(context.settings, observe=None))
     x = np.array([rival.x for rival in sorted(rivals, key=lambda rival: -rival.value)[:3]])
-    peaks = _peak(_LOWER, first, Cause.NONE)
+    peaks = _peak(Standing.LOWER, first, Cause.NONE)
     best = _contest(
         problems, first, start, _climb(problems, first, start, x, context), context, peaks
     )
@@ -189,11 +195,11 @@ def _contest(
     is_regular = certificate.is_regular & (certificate.free | many.held).all(1)
     is_regular[is_regular] = _is_clean(many[is_regular], take(point, is_regular))
     for i in np.flatnonzero(is_regular):
-        peaks.append(Rival(_LOWER, point.x[i], point.value[i]))
+        peaks.append(Rival(Standing.LOWER, point.x[i], point.value[i]))
     for k in _challengers(best, start, solutions, is_regular):
         other = diagnose(problems, take(solutions, [k]), start, context)
         if _is_clean(problems, other.point)[0]:
-            peaks.extend(_peak(_IRREGULAR, other, Cause.BOUND, Cause.DIVERGING))
+            peaks.extend(_peak(Standing.IRREGULAR, other, Cause.BOUND, Cause.DIVERGING))
             best = other if _is_better(other, best, start) else best
     return best
 
@@ -243,8 +249,8 @@ def _remoteness(x: np.ndarray, start: np.ndarray) -> np.ndarray:
     return (((x - start) / (np.abs(x) + np.abs(start) + 1e-300)) ** 2).sum(1)
 
 
-def _peak(description: str, verdict: Verdict, *causes: Cause) -> list[Rival]:
-    found = Rival(description, verdict.point.x[0], verdict.point.value[0])
+def _peak(standing: Standing, verdict: Verdict, *causes: Cause) -> list[Rival]:
+    found = Rival(standing, verdict.point.x[0], verdict.point.value[0])
     return [found] if verdict.worst[0] in causes else []
 
 
@@ -259,8 +265,10 @@ def _rivals(best: Verdict, peaks: list[Rival]) -> list[Rival]:
     height = best.point.value[0]
 
     def matters(peak: Rival) -> bool:
-        if peak.description == _IRREGULAR:
+        if peak.standing is Standing.IRREGULAR:
             return peak.value > height
-        return peak.description == _FROM_START or peak.value > height - _WORTH_MENTIONING
+        return peak.standing is Standing.FROM_START or peak.value > height - _WORTH_MENTIONING
 
-    return list(filter(matters, _distinct([Rival("", best.point.x[0], height), *peaks])[1:]))
+    return list(
+        filter(matters, _distinct([Rival(Standing.BEST, best.point.x[0], height), *peaks])[1:])
+    )

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.compile.derivatives import Parts
+from mlejax.compile.derivatives import Kind, Parts
 from mlejax.compile.kernels import Kernels, operations, widen, widest
 from mlejax.objective.feeds import Block, Feed, opened
 from mlejax.objective.interface import Objective
@@ -79,7 +79,7 @@ class BlockObjective(Objective):
         self._kernels: dict[int, Kernels] = {}
 
     def on_block(
-        self, kind: str, absorb_zeros: bool, x: np.ndarray, basis: Any, block: Block
+        self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: Any, block: Block
     ) -> jax.Array:
         size, form = self.feed.block_rows, self.form
         if size not in self._kernels:
@@ -93,7 +93,7 @@ class BlockObjective(Objective):
 
     def sums(
         self,
-        kind: str,
+        kind: Kind,
         x: np.ndarray,
         datasets: np.ndarray,
         basis: np.ndarray | None,
@@ -109,17 +109,20 @@ class BlockObjective(Objective):
 
     def score_blocks(self, x: np.ndarray) -> Iterator[Scores]:
         for block in self.feed.blocks():
-            packed = self.on_block("scores", self.absorbs_zeros, x, None, block)
+            packed = self.on_block(Kind.SCORES, self.absorbs_zeros, x, None, block)
             yield unpacked(packed, len(x), slice(block.span[1], block.span[2]))
 
     def sample(self, count: int, rng: np.random.Generator) -> Self:
         part = copy(self)
-        part.feed = self.feed.sample(count, rng)
-        part.rows, part.cost = part.feed.count, self.cost * part.feed.count / self.rows
+        part.use_feed(self.feed.sample(count, rng))
         return part
+
+    def use_feed(self, feed: Feed) -> None:
+        """Go over the rows of `feed` from now on."""
+        self.feed, self.rows, self.cost = feed, feed.count, self.cost * feed.count / self.rows
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
         for block in self.feed.blocks():
-            yield np.asarray(self.on_block("terms", False, x, None, block))[
+            yield np.asarray(self.on_block(Kind.TERMS, False, x, None, block))[
                 block.span[1] : block.span[2]
             ]

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.compile.designs import (
     TILE,
     Design,
@@ -48,7 +49,7 @@ class Pass:
     channels: Channels
     row: Program  # unrolled: channels and data -> the term, its slopes and any curvatures
     checked: tuple[bool, ...]
-    kind: str
+    kind: Kind
     size: int  # of a block
 
     @cached_property
@@ -75,7 +76,7 @@ class Pass:
     def tile(self) -> int:
         """The rows that a CPU takes at once: all of a block, if a tile's sums would outweigh it."""
         width = sum(math.prod(self.form.row.types[slot].shape) for slot in self.slots)
-        values = _TILE_VALUES * (2 if self.kind == "hessian" else 1)
+        values = _TILE_VALUES * (2 if self.kind == Kind.HESSIAN else 1)
         tile = 2 ** int(math.log2(max(min(values / width, self.size / 16, 4096), 256)))
         return self.size if self.size % tile or self.channels.edges[-1] > tile / 4 else tile
 
@@ -90,7 +91,7 @@ def suits_blas(plan: Pass, columns: Sequence[np.ndarray]) -> bool:
     if not plan.has_plain_designs:
         return False
     matrices = [columns[at] for at in plan.matrices if at is not None]
-    if plan.kind in ("gradient", "slope"):
+    if plan.kind in (Kind.GRADIENT, Kind.SLOPE):
         is_wide = any(matrix[0].size >= _WIDE_ALONE for matrix in matrices)
     else:
         is_wide = bool(matrices) and plan.channels.edges[-1] >= _WIDE
@@ -108,7 +109,7 @@ def row_results(
     channels, count = plan.channels, len(values)
     others = channels.row.inputs[len(channels.sources) :]
     inputs = [e for slot in others for e in elements(given[slot], slot in plan.form.row_axes)]
-    skipped = plan.kind == "slope"  # the term, and whatever only it needs
+    skipped = plan.kind == Kind.SLOPE  # the term, and whatever only it needs
     run = partial(on_columns, plan.row.section(plan.row.inputs, plan.row.outputs[skipped:]))
     results = [
         jnp.broadcast_to(r, (plan.size,)) for r in [*[0.0] * skipped, *run(*values, *inputs)]
@@ -116,8 +117,8 @@ def row_results(
     if has_zeros:
         results = [jnp.where(weights != 0, result, 0.0) for result in results]
     term, slopes, entries = results[0], results[1 : 1 + count], results[1 + count :]
-    if plan.kind.startswith("outer"):
-        scale = weights if plan.kind == "outer squared" else 1.0
+    if plan.kind in (Kind.OUTER, Kind.OUTER_SQUARED):
+        scale = weights if plan.kind == Kind.OUTER_SQUARED else 1.0
         entries = [scale * slopes[i] * slopes[j] for i, j in pairs(count)]
     # A predictor is not finite wherever its row of X is not, so X needs no look of its own.
     watched = [
@@ -169,7 +170,7 @@ def _tile_sums(
     given = dict(zip(plan.channels.fixed, [*fixed_inputs, *columns], strict=True))
     designs, values = _designs(plan, coefficients, fixed_inputs, columns)
     term, slopes, entries = row_results(plan, values, given, weights, block.weights is not None)
-    results = [0.0 if plan.kind == "slope" else total(term, weights, on_cpu)]
+    results = [0.0 if plan.kind == Kind.SLOPE else total(term, weights, on_cpu)]
     results += [
         projected(d, slope, weights, on_cpu) for d, slope in zip(designs, slopes, strict=True)
     ]
@@ -214,7 +215,7 @@ def weighted_rows(
     given = dict(zip(plan.channels.fixed, [*fixed_inputs, *columns], strict=True))
     term, slopes, entries = row_results(plan, values, given, weights, block.weights is not None)
     owners = [(i,) for i in range(len(values))] + pairs(len(values))
-    results = [0.0 if plan.kind == "slope" else weights @ term]
+    results = [0.0 if plan.kind == Kind.SLOPE else weights @ term]
     for channels, result in zip(owners, [*slopes, *entries], strict=False):
         is_scalar = all(plan.matrices[i] is None for i in channels)
         results.append(weights @ result if is_scalar else weights * result)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.objective.scores import ScorePass, unpacked
 
 _SCORE_VALUES = 2**22  # in the scores of the datasets that are evaluated at once
@@ -33,7 +34,7 @@ class Objective(ABC):
     @abstractmethod
     def sums(
         self,
-        kind: str,
+        kind: Kind,
         x: np.ndarray,
         datasets: np.ndarray,
         basis: np.ndarray | None,
@@ -51,7 +52,7 @@ class Objective(ABC):
         step = max(1, _SCORE_VALUES // (self.rows * (1 + size)))
         for first in range(0, len(x), step):
             part = slice(first, first + step)
-            found = self.sums("scores", x[part], datasets[part], None, self.absorbs_zeros)
+            found = self.sums(Kind.SCORES, x[part], datasets[part], None, self.absorbs_zeros)
             for dataset, packed in zip(datasets[part], found, strict=True):
                 yield partial(iter, [unpacked(packed, size, slice(self.rows_in(dataset)))])
 
@@ -67,31 +68,28 @@ class Objective(ABC):
         self,
         x: np.ndarray,
         datasets: np.ndarray,
-        kind: str = "hessian",
+        kind: Kind = Kind.HESSIAN,
         basis: np.ndarray | None = None,
     ) -> Point:
-        """Evaluate point ``x[i]`` on dataset ``datasets[i]``.
+        """Evaluate point ``x[i]`` on dataset ``datasets[i]``. A Hessian comes back negated.
 
-        `kind` chooses the matrix: minus the "hessian", the "outer" product of the rows'
-        scores ("outer squared" to square their weights), or none for the "gradient" alone;
-        "slope" is that without a meaningful value.
-        With a `basis` T both derivatives are
-        taken along T's columns, which keeps the digits that forming T'HT afterwards loses.
+        With a `basis` T both derivatives are taken along T's columns, which keeps the digits
+        that forming T'HT afterwards loses.
         """
         count, size = x.shape
-        side = 0 if kind in ("gradient", "slope") else size
+        side = 0 if kind in (Kind.GRADIENT, Kind.SLOPE) else size
         width = 1 + size + side * side
         sums = self.sums(kind, x, datasets, basis, self.absorbs_zeros)[:, :width]
         if not self.absorbs_zeros and np.isnan(sums).any():
             self._retry_absorbing_zeros(sums, kind, x, datasets, basis)
         matrix = sums[:, 1 + size :].reshape(count, side, side)
-        matrix = (matrix + matrix.swapaxes(1, 2)) * (-0.5 if kind == "hessian" else 0.5)
+        matrix = (matrix + matrix.swapaxes(1, 2)) * (-0.5 if kind == Kind.HESSIAN else 0.5)
         return Point(x, sums[:, 0], sums[:, 1 : 1 + size], matrix)
 
     def _retry_absorbing_zeros(
         self,
         sums: np.ndarray,
-        kind: str,
+        kind: Kind,
         x: np.ndarray,
         datasets: np.ndarray,
         basis: np.ndarray | None,
@@ -115,13 +113,13 @@ class OuterProduct(Objective):
 
     def sums(
         self,
-        kind: str,
+        kind: Kind,
         x: np.ndarray,
         datasets: np.ndarray,
         basis: np.ndarray | None,
         absorb_zeros: bool,
     ) -> np.ndarray:
-        sums = self.objective.sums("outer", x, datasets, None, absorb_zeros)
+        sums = self.objective.sums(Kind.OUTER, x, datasets, None, absorb_zeros)
         sums[:, 1 + x.shape[1] :] *= -1
         return sums
 

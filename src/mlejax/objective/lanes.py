@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlejax.compile.cache import Style, remembered, restyled
-from mlejax.compile.derivatives import Parts, traced_derivatives
+from mlejax.compile.derivatives import Kind, Parts, traced_derivatives
 from mlejax.compile.kernels import operations, widen, widest
 from mlejax.compile.row_derivatives import scalar_derivatives, with_selects
 from mlejax.compile.row_terms import RowTerm, cheapest_row_term
@@ -134,7 +134,7 @@ class LaneForm:
         size = self.likelihood.size
         arguments = (np.zeros((count, size)), np.eye(size), lanes)
         closed = traced_derivatives(
-            self.parts, "hessian", self.width * count, arguments, (0, None, self.axes)
+            self.parts, Kind.HESSIAN, self.width * count, arguments, (0, None, self.axes)
         )
         program, captured = flatten(closed, keep_rules=False)
         program = restyled(program, Style(absorb_zeros, self.platform))
@@ -162,8 +162,8 @@ class LaneForm:
         def make() -> tuple[Program, Program]:
             weighted = partial(term, cheapest_row_term(form, likelihood.size))
             others = [tables, values, *[np.float64(1)] * is_weighted]
-            first = scalar_derivatives(weighted, likelihood.size, others, "hessian")
-            second = scalar_derivatives(scalars, likelihood.size, [tables], "hessian")
+            first = scalar_derivatives(weighted, likelihood.size, others, Kind.HESSIAN)
+            second = scalar_derivatives(scalars, likelihood.size, [tables], Kind.HESSIAN)
             return first, second
 
         return remembered((self.key, is_weighted), make) if self.key else make()

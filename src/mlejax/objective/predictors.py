@@ -5,17 +5,19 @@ give the gradient g and Hessian H in c, and `chain` takes those to the parameter
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.compile.cache import Style, compiler_options, kernel, packed, remembered, signature
 from mlejax.compile.chain import affine, chain_rule, unless_identity
+from mlejax.compile.derivatives import Kind
 from mlejax.compile.kernels import HEAVY, operations
 from mlejax.compile.rewrites import with_fast_functions
 from mlejax.compile.row_derivatives import MOST_SCALARS, pairs
@@ -59,12 +61,13 @@ class PredictorObjective(BlockObjective):
             raise TooLarge
         self._programs: dict[str, Program] = {}
         self._made: dict[Any, Callable[..., Any]] = {}
-        self._passes: dict[Any, Callable[[np.ndarray], np.ndarray]] = {}
+        self._passes: dict[Hashable, Callable[[np.ndarray], Array]] = {}
         width = sum(size for size in np.diff(channels.edges) if size <= 1000)
         self.cost = feed.count * (
             operations(channels.row) * (1 + channels.count) + width * (4 + width / 16)
         )
-        self.row_program("hessian")
+        self.row_program(Kind.HESSIAN)
+
         try:
             self._affine = affine(self.form, channels, self.tables, self._chain_at_zero)
             self.fixed_inputs = (
@@ -73,27 +76,26 @@ class PredictorObjective(BlockObjective):
         except InputError:  # a rule that calls out of JAX, which the blocks can difference
             raise TooLarge from None
 
-    def sample(self, count: int, rng: np.random.Generator) -> Self:
-        part = super().sample(count, rng)
-        part._passes = {}
-        return part
+    def use_feed(self, feed: Feed) -> None:
+        super().use_feed(feed)
+        self._passes = {}  # they go over the old feed
 
     def score_blocks(self, x: np.ndarray) -> Iterator[Scores]:
         """Left as slopes times the user's own matrices, where every design is one of those."""
-        row, unchecked = self.row_program("gradient"), (False,) * len(self.checked)
-        plan = Pass(self.form, self.channels, row, unchecked, "gradient", self.feed.block_rows)
+        row, unchecked = self.row_program(Kind.GRADIENT), (False,) * len(self.checked)
+        plan = Pass(self.form, self.channels, row, unchecked, Kind.GRADIENT, self.feed.block_rows)
         if not plan.has_plain_designs or not isinstance(self.feed, HostFeed):
             return super().score_blocks(x)
         slopes = self.compiled(("slopes", plan.size), partial(row_slopes, plan), self.absorbs_zeros)
         coefficients, jacobian = self.coefficients(x, self.absorbs_zeros)
         return factored_scores(plan, self.feed, slopes, coefficients, jacobian, self.fixed_inputs)
 
-    def row_program(self, order: str) -> Program:
-        if order not in self._programs:
-            key = row_key(self.likelihood, "row derivatives", order, self.feed.platform)
-            make = partial(_row_program, self.channels, order, self.feed.platform)
-            self._programs[order] = remembered(key, make) if key else make()
-        return self._programs[order]
+    def row_program(self, kind: Kind) -> Program:
+        if kind not in self._programs:
+            key = row_key(self.likelihood, "row derivatives", kind, self.feed.platform)
+            make = partial(_row_program, self.channels, kind, self.feed.platform)
+            self._programs[kind] = remembered(key, make) if key else make()
+        return self._programs[kind]
 
     def compiled(
         self, name: Any, function: Callable[..., Any], absorb_zeros: bool, combine: Any = tuple
@@ -135,7 +137,7 @@ class PredictorObjective(BlockObjective):
 
     def sums(
         self,
-        kind: str,
+        kind: Kind,
         x: np.ndarray,
         datasets: np.ndarray,
         basis: np.ndarray | None,
@@ -143,8 +145,8 @@ class PredictorObjective(BlockObjective):
     ) -> np.ndarray:
         if basis is not None:
             return super().sums(kind, x, datasets, basis, absorb_zeros)
-        if kind == "gradient" and self.cost < HEAVY:
-            kind = "hessian"  # cheaper than compiling again
+        if kind == Kind.GRADIENT and self.cost < HEAVY:
+            kind = Kind.HESSIAN  # cheaper than compiling again
         if (kind, absorb_zeros) not in self._passes:
             self._passes[kind, absorb_zeros] = self._pass(kind, absorb_zeros)
         one_pass = self._passes[kind, absorb_zeros]
@@ -156,9 +158,12 @@ class PredictorObjective(BlockObjective):
             [self._chained(kind, absorb_zeros, point, at[1], sums) for point, at, sums in each]
         )
 
-    def _pass(self, kind: str, absorb_zeros: bool) -> Callable[[np.ndarray], np.ndarray]:
+    def _pass(self, kind: Kind, absorb_zeros: bool) -> Callable[[np.ndarray], np.ndarray]:
         """A function from c to the sums over all the blocks."""
-        feed, row = self.feed, self.row_program("hessian" if kind == "hessian" else "gradient")
+        feed, row = (
+            self.feed,
+            self.row_program(Kind.HESSIAN if kind == Kind.HESSIAN else Kind.GRADIENT),
+        )
         plan = Pass(self.form, self.channels, row, self.checked, kind, feed.block_rows)
         row_inputs = self.fixed_inputs
         if isinstance(feed, HostFeed) and suits_blas(plan, feed.columns):
@@ -178,7 +183,7 @@ class PredictorObjective(BlockObjective):
 
     def _chained(
         self,
-        kind: str,
+        kind: Kind,
         absorb_zeros: bool,
         x: np.ndarray,
         jacobian: np.ndarray | None,
@@ -190,16 +195,16 @@ class PredictorObjective(BlockObjective):
             value, gradient, hessian = self._chain(x, gradient, absorb_zeros)[2:5]
         elif jacobian is not None:
             gradient = gradient @ jacobian
-        if kind in ("gradient", "slope"):
+        if kind in (Kind.GRADIENT, Kind.SLOPE):
             return np.concatenate([[sums[0] + value], gradient])
         matrix = _symmetric(sums[1 + size :], self.channels.edges)
         matrix = matrix if jacobian is None else jacobian.T @ matrix @ jacobian
-        matrix = matrix + hessian if kind == "hessian" else matrix
+        matrix = matrix + hessian if kind == Kind.HESSIAN else matrix
         return np.concatenate([[sums[0] + value], gradient, matrix.ravel()])
 
 
-def _row_program(channels: Channels, order: str, platform: str) -> Program:
-    program = with_fast_functions(channel_derivatives(channels, order), platform)
+def _row_program(channels: Channels, kind: Kind, platform: str) -> Program:
+    program = with_fast_functions(channel_derivatives(channels, kind), platform)
     return with_shared_work_stored(program) if platform == "cpu" else program
 
 

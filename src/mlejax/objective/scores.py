@@ -45,6 +45,6 @@ ScorePass = Callable[[], Iterator[Scores]]  # goes through one dataset's rows, i
 
 
 def unpacked(packed: ArrayLike, size: int, rows: slice = slice(None)) -> Scores:
-    """The result of a kernel of the kind "scores"."""
+    """The result of a kernel of `Kind.SCORES`."""
     table = np.asarray(packed).reshape(-1, 1 + size)[rows]
     return Scores(table[:, 0], [(1.0, table[:, 1:])])

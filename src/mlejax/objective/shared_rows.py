@@ -15,6 +15,7 @@ import numpy as np
 
 from mlejax.compile.cache import Style, restyled
 from mlejax.compile.chain import chain_rule
+from mlejax.compile.derivatives import Kind
 from mlejax.compile.kernels import widen
 from mlejax.compile.row_derivatives import MOST_SCALARS, pairs
 from mlejax.compile.row_terms import channel_derivatives
@@ -51,8 +52,10 @@ class SharedRowsForm(LaneForm):
         read = channels.row.inputs[len(channels.sources) :]
         if any(np.prod(channels.row.types[slot].shape) > LARGEST_UNROLLED for slot in read):
             raise TooLarge
-        row = restyled(channel_derivatives(channels, "hessian"), Style(absorb_zeros, self.platform))
-        plan = Pass(form, channels, row, (), "hessian", self.rows)
+        row = restyled(
+            channel_derivatives(channels, Kind.HESSIAN), Style(absorb_zeros, self.platform)
+        )
+        plan = Pass(form, channels, row, (), Kind.HESSIAN, self.rows)
         if not plan.has_plain_designs or self.rows * size**2 > _MOST_PRODUCTS:
             raise TooLarge
         return plan

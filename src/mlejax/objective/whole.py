@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.compile.derivatives import Parts
+from mlejax.compile.derivatives import Kind, Parts
 from mlejax.compile.kernels import Kernels, operations, widen, widest
 from mlejax.objective.interface import Objective
 from mlejax.trace.likelihood import Likelihood
@@ -47,7 +47,7 @@ class WholeObjective(Objective):
 
     def sums(
         self,
-        kind: str,
+        kind: Kind,
         x: np.ndarray,
         datasets: np.ndarray,
         basis: np.ndarray | None,
@@ -58,4 +58,4 @@ class WholeObjective(Objective):
         return np.array([self.kernels(kind, absorb_zeros, *call, *self.arrays) for call in calls])
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
-        yield np.asarray(self.kernels("terms", False, x, None, *self.arrays))
+        yield np.asarray(self.kernels(Kind.TERMS, False, x, None, *self.arrays))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Point
 from mlejax.solve.charts import chart, just_inside, moved
 from mlejax.solve.problem import Batch, put
@@ -12,7 +13,7 @@ _WORK = 3e9
 _MOST_COORDINATES = 12
 
 
-def finite_start(problems: Batch, x: np.ndarray, kind: str, rng: np.random.Generator) -> Point:
+def finite_start(problems: Batch, x: np.ndarray, kind: Kind, rng: np.random.Generator) -> Point:
     """The objective at `x`, or at a nearby finite point. The value is -inf where none is found."""
     point = problems.at(x.copy(), kind)
     budget = np.clip(_WORK / problems.objective.cost, 24, 700)

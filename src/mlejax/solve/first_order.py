@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Point
 from mlejax.solve.charts import chart, just_inside, moved
 from mlejax.solve.newton import RUNAWAY
@@ -48,7 +49,7 @@ class Unconstrained:
         return moved(self.origin, path, np.where(self.problems.held, 0.0, y))
 
     def at(self, y: np.ndarray, problems: Batch | None = None) -> Point:
-        point = (problems or self.problems).at(self.x(y), "gradient")
+        point = (problems or self.problems).at(self.x(y), Kind.GRADIENT)
         rate = chart(point.x, self.problems.lower, self.problems.upper, True).rate
         return point._replace(
             x=y, gradient=np.where(self.problems.held, 0.0, point.gradient * rate)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Point
 from mlejax.solve.first_order import Unconstrained, lbfgs, line_search
 from mlejax.solve.problem import Batch, Settings
@@ -67,7 +68,7 @@ def newton_cg(
     fades = _row_sizes(after, probes) < 0.7 * _row_sizes(before, probes)
     drift = np.sign(step[0]) * (fades if is_stationary else 1)
     is_idle = before(rng.standard_normal((size,))) == 0
-    point = problems.at(space.x(point.x), "gradient")
+    point = problems.at(space.x(point.x), Kind.GRADIENT)
     return Finish(point, iterations, decrement, is_stationary, drift, is_idle)
 
 

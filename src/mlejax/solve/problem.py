@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Objective, Point
 
 Record = TypeVar("Record", bound=tuple)
@@ -55,7 +56,9 @@ class Batch:
     def holding(self, more: np.ndarray) -> "Batch":
         return replace(self, held=self.held | more)
 
-    def at(self, x: np.ndarray, kind: str = "hessian", basis: np.ndarray | None = None) -> Point:
+    def at(
+        self, x: np.ndarray, kind: Kind = Kind.HESSIAN, basis: np.ndarray | None = None
+    ) -> Point:
         """The objective at `x`. The value is -inf wherever it or a needed derivative is not finite.
 
         A value of +inf is kept, as evidence that there is no maximum.
@@ -83,7 +86,7 @@ class Batch:
         inside = ((self.lower <= x) & (x <= self.upper)).all(1)
         values = np.full(len(x), -np.inf)
         if inside.any():
-            values[inside] = self[inside].at(x[inside], "gradient").value
+            values[inside] = self[inside].at(x[inside], Kind.GRADIENT).value
         return values
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Point
 from mlejax.solve.certificate import Certificate, stationary
 from mlejax.solve.newton import newton
@@ -92,7 +93,7 @@ def _gradient_steps(
     for passes in range(_MOST_GRADIENT_PASSES):
         if not ((whole.lower < x) & (x < whole.upper) | whole.held).all():
             break
-        point = whole.at(x, "slope")
+        point = whole.at(x, Kind.SLOPE)
         slope = point.gradient[0] @ root
         if passes:
             contraction = float(np.linalg.norm(slope) / np.linalg.norm(before))

@@ -169,7 +169,7 @@ def _explanation(
             return f"{opening}. {advice}"
     first_line = str(error).strip().partition("\n")[0]
     message = f"{opening}. {type(error).__name__}: {first_line}"
-    if isinstance(error, AttributeError) and "Tracer" in str(error):
+    if isinstance(error, AttributeError) and isinstance(error.obj, jax.core.Tracer):
         message += (
             "\nParameters and columns reach the function as JAX arrays, not as pandas objects."
         )
