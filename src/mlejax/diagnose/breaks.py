@@ -6,15 +6,16 @@ from mlejax.diagnose.case import Case
 from mlejax.diagnose.poles import poles
 from mlejax.diagnose.roughness import Roughness, leans_on_kinks, looks_rough, roughness
 from mlejax.diagnose.verdict import Cause
+from mlejax.solve import tolerances as tols
 from mlejax.solve.evolution import evolve
 from mlejax.solve.problem import put, take
-from mlejax.solve.steps import BLURRED, resolution
+from mlejax.solve.steps import resolution
 
-_EVOLUTION_WORK = 2e10
+_EVOLUTION_WORK, _OVERHEAD = 2e10, 3e5  # in all and for one evaluation, in units of cost
 
 
 def probe_breaks(case: Case) -> None:
-    _close_poles_at_bounds(case, resolution(case.point, case.certificate.free) > BLURRED)
+    _close_poles_at_bounds(case, resolution(case.point, case.certificate.free) > tols.BLURRED)
     # Rounding beside a pole looks like a kink, so those at finite bounds are sought first.
     ahead = np.where(case.point.gradient < 0, case.problems.lower, case.problems.upper)
     _close_poles_at_bounds(case, case.is_stuck, among=np.isfinite(ahead))
@@ -57,7 +58,7 @@ def _close_poles(case: Case, i: np.ndarray, sides: np.ndarray) -> None:
 def _settle(case: Case, i: np.ndarray, found: Roughness) -> None:
     """Reach the maximum without derivatives, and see what is still rough there."""
     problems = case.problems[i]
-    evaluations = _EVOLUTION_WORK / (problems.objective.cost + 3e5)
+    evaluations = _EVOLUTION_WORK / (problems.objective.cost + _OVERHEAD)
     rng = np.random.default_rng(case.context.seed)
     best = evolve(problems, case.point.x[i], case.point.value[i], found.reach, evaluations, rng)
     put(case.point, i, problems.at(best.x))

@@ -8,11 +8,10 @@ from mlejax.diagnose.verdict import Cause, Context, Verdict, blank_verdict
 from mlejax.objective.interface import Point
 from mlejax.parameters.layout import Layout
 from mlejax.parameters.transforms import Simplex
-from mlejax.solve.certificate import PROBE, Certificate, certify, own_scale
+from mlejax.solve import tolerances as tols
+from mlejax.solve.certificate import Certificate, certify, own_scale
 from mlejax.solve.newton import newton
 from mlejax.solve.problem import Batch, Ending, Solution, put, take
-
-NEARLY_STATIONARY = 1e-3
 
 
 class Case:
@@ -46,22 +45,15 @@ class Case:
         """Whether the solver stopped with more slope left than noise would account for."""
         has_stopped = np.isin(self.solution.ending, (Ending.STALLED, Ending.EXHAUSTED))
         # Noise in a curvature can inflate the decrement, but little is to be had short of a bound.
-        point, problems = self.point, self.problems
-        margin = np.minimum(point.x - problems.lower, problems.upper - point.x)
-        slope = np.abs(point.gradient) * self.certificate.free
-        in_sight = np.fmin(slope * margin, (slope / own_scale(point)) ** 2).sum(1)
-        is_near_bound = ((slope * margin < NEARLY_STATIONARY) & self.certificate.free).any(1)
-        is_noise = (
-            np.where(
-                is_near_bound,
-                np.minimum(in_sight, self.solution.decrement),
-                self.solution.decrement,
-            )
-            < NEARLY_STATIONARY
-        )
-        return self.is_unexplained & has_stopped & ~is_noise
+        point, free, decrement = self.point, self.certificate.free, self.solution.decrement
+        slope = np.abs(point.gradient) * free
+        to_bound = slope * self.problems.margin(point.x)  # the gain, to first order
+        available = np.fmin(to_bound, (slope / own_scale(point)) ** 2).sum(1)
+        is_near_bound = ((to_bound < tols.NEARLY_STATIONARY) & free).any(1)
+        left = np.where(is_near_bound, np.minimum(available, decrement), decrement)
+        return self.is_unexplained & has_stopped & ~(left < tols.NEARLY_STATIONARY)
 
-    def hold(self, i: np.ndarray, held: np.ndarray, probe: float = PROBE) -> None:
+    def hold(self, i: np.ndarray, held: np.ndarray, probe: float = tols.PROBE) -> None:
         """Solve and certify again with exactly the coordinates `held`."""
         self.held[i] = held
         problems = self.problems[i].holding(held)
@@ -107,12 +99,12 @@ def _name_empty_shares(verdict: Verdict, layout: Layout) -> None:
         takes_rest = (causes == Cause.BOUND) & (signs > 0)
         is_empty = np.cumsum(takes_rest, axis=1) > takes_rest
         verdict.redundant[:] -= (is_empty & (causes == Cause.FLAT)).sum(1)
-        is_whole = layout.natural(verdict.point.x)[:, leaf.elements] > 1 - 1e-6
+        is_whole = layout.natural(verdict.point.x)[:, leaf.elements] > 1 - tols.CERTAIN
         causes[takes_rest & ~is_whole] = Cause.NONE
         causes[is_empty], signs[is_empty] = Cause.BOUND, -1
 
 
 def furthest(problems: Batch, point: Point) -> np.ndarray:
     """The sign of the slope for the coordinates that are furthest from a maximum, else 0."""
-    pull = np.where(problems.held, 0.0, point.gradient / own_scale(point) + 1e-300)
-    return np.sign(pull) * (np.abs(pull) >= 0.01 * np.abs(pull).max(1, keepdims=True))
+    pull = np.where(problems.held, 0.0, point.gradient / own_scale(point) + tols.TINY)
+    return np.sign(pull) * (np.abs(pull) >= tols.WORTH_BLAMING * np.abs(pull).max(1, keepdims=True))

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from mlejax.diagnose.breaks import probe_breaks
-from mlejax.diagnose.case import NEARLY_STATIONARY, Case, furthest
+from mlejax.diagnose.case import Case, furthest
 from mlejax.diagnose.flatness import probe_flatness
 from mlejax.diagnose.verdict import Cause, Context, Verdict, blank_verdict
+from mlejax.solve import tolerances as tols
 from mlejax.solve.certificate import Certificate
 from mlejax.solve.newton import newton
 from mlejax.solve.problem import Batch, Ending, Solution, put, take
@@ -58,8 +59,7 @@ def _close_runaways(case: Case) -> None:
     if not (i := np.flatnonzero(case.solution.ending == Ending.RUNAWAY)).size:
         return
     x, start = case.point.x[i], case.start[i]
-    lower, upper = case.problems.lower, case.problems.upper
-    shrink = np.minimum(start - lower, upper - start) / np.minimum(x - lower, upper - x)
+    shrink = case.problems.margin(start) / case.problems.margin(x)
     growth = np.log1p(np.fmax(shrink - 1, np.abs(x - start) / (1 + np.abs(start))))
     is_fast = (growth >= 0.5 * growth.max(1, keepdims=True)) & ~case.problems.held[i]
     case.close(i, np.where(x < start, -1, 1) * is_fast, Cause.RUNAWAY)
@@ -72,5 +72,6 @@ def _close_exhausted(case: Case) -> None:
     elif case.context.has_switches:
         return  # the solver may have been crawling along a kink
     else:
-        is_out = (ending == Ending.EXHAUSTED) & (case.solution.decrement > 10 * NEARLY_STATIONARY)
+        is_far = case.solution.decrement > 10 * tols.NEARLY_STATIONARY
+        is_out = (ending == Ending.EXHAUSTED) & is_far
     case.give_up(np.flatnonzero(is_out & ~case.certificate.is_regular), Cause.EXHAUSTED)

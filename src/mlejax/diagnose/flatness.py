@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.diagnose.case import Case
-from mlejax.diagnose.ladders import LEVEL, Ladder, climb_ladders
+from mlejax.diagnose.ladders import Ladder, climb_ladders
 from mlejax.diagnose.suspects import suspects, weakly_pressed
 from mlejax.diagnose.verdict import Cause
-from mlejax.solve.certificate import NOISE_LIMITED, own_scale
+from mlejax.solve import tolerances as tols
+from mlejax.solve.certificate import own_scale
 from mlejax.solve.problem import take
 from mlejax.solve.quadratic import diagonal, quadratic
 
@@ -92,14 +93,13 @@ def _release_identified(
     released = np.zeros_like(case.held)
     released[owner, j] = is_identified & case.held[owner, j] & case.is_open[owner]
     before, i = case.held.copy(), np.flatnonzero(released.any(1))
-    # A short probe suits curvature that changes quickly, and a long one a noisy function.
-    for probe in (1e-7, 1e-2):
+    for probe in (tols.SHORT_PROBE, tols.LONG_PROBE):
         if not i.size:
             return
         case.hold(i, before[i] & ~released[i], probe)
         i = i[~case.certificate.is_regular[i]]
     if i.size:
-        case.give_up(i[case.solution.decrement[i] > 100 * NOISE_LIMITED], Cause.STALLED)
+        case.give_up(i[case.solution.decrement[i] > 100 * tols.NOISE_LIMITED], Cause.STALLED)
         case.hold(i, before[i])
         case.blame(i, released[i], Cause.SINGULAR)
 
@@ -116,7 +116,7 @@ def _blame_flat(case: Case, owner: np.ndarray, j: np.ndarray, profile: _Profile)
     moves |= home & ~moves.any(1, keepdims=True)
     limit = np.where(profile.side > 0, case.problems.upper[j], case.problems.lower[j])
     meets_bound = np.isfinite(limit)
-    stays_finite = meets_bound[:, None] & (home | (np.abs(shift) < 1e-6))
+    stays_finite = meets_bound[:, None] & (home | (np.abs(shift) < tols.UNMOVED))
     for chosen, named, cause in (
         (is_flat, moves, Cause.FLAT),
         (runs_off & meets_bound, home, Cause.BOUND),
@@ -156,8 +156,8 @@ def _blame_cones(case: Case, owner: np.ndarray, j: np.ndarray) -> np.ndarray:
     if (i := np.flatnonzero(case.is_open & ((flat != 0).sum(1) > 1))).size:
         shrunk, *grown = (x[i] + (factor - 1) * flat[i] for factor in (1e-4, 3.0, 100.0))
         top, values = case.point.value[i], case.problems[i].values
-        stays_level = np.all([np.abs(values(far) - top) < LEVEL for far in grown], axis=0)
-        is_cone[i] = stays_level & (values(shrunk) < top - 1e-3)
+        stays_level = np.all([np.abs(values(far) - top) < tols.LEVEL for far in grown], axis=0)
+        is_cone[i] = stays_level & (values(shrunk) < top - tols.FALL)
         case.blame(i[is_cone[i]], flat[is_cone], Cause.DIVERGING)
         case.verdict.retreat[is_cone] = shrunk[is_cone[i]]
     return is_cone
@@ -171,5 +171,7 @@ def _natural_shift(
     values = layout.natural(x)
     shift = layout.natural(profile.ahead.level) - values
     covariance = layout.natural_covariance(x, take(case.certificate, owner).covariance)
-    moves = np.abs(shift) > 1e-2 * np.sqrt(diagonal(covariance)) + 1e-6 * np.abs(values)
+    moves = np.abs(shift) > tols.MOVES * np.sqrt(diagonal(covariance)) + tols.UNMOVED * np.abs(
+        values
+    )
     return np.where(shift == 0, profile.side[:, None], shift), moves

@@ -7,15 +7,13 @@ import numpy as np
 
 from mlejax.diagnose.roughness import rounding_noise
 from mlejax.objective.interface import Point
+from mlejax.solve import tolerances as tols
 from mlejax.solve.charts import chart, moved
 from mlejax.solve.newton import newton
 from mlejax.solve.problem import Batch, Settings, Solution, put, take
 from mlejax.solve.quadratic import diagonal
 
-LEVEL = 1e-8  # a loss this small is none at all
-_FALL = 1e-3
-_RISE = 1e-4
-_NOISY = 3e-5  # rounding beyond which the ladder cannot go on
+_STEPS_PER_RUNG = 40
 _MOST_TO_SOLVE = 16  # with more suspects than this, the others just follow linearly
 
 # Distances, in logs for a bounded coordinate and otherwise in multiples of its own size.
@@ -63,7 +61,9 @@ def climb_ladders(
     route = _route(problems, solution, covariance, start, suspected, side)
     base, lines = take(solution.point, i), problems[i].holding(route.is_held)
     may_solve = suspected.sum(1)[i] <= _MOST_TO_SOLVE
-    settings = replace(settings, max_iter=40, polish=False, observe=None, tol=1e-10)
+    settings = replace(
+        settings, max_iter=_STEPS_PER_RUNG, polish=False, observe=None, tol=tols.CONVERGED
+    )
 
     falls, starts_level, is_gradual = np.zeros((3, len(i)), bool)
     ladder = Ladder(falls, starts_level, is_gradual, np.zeros(len(i)), base.x.copy(), base.x.copy())
@@ -109,13 +109,14 @@ def _noted(
 ) -> tuple[Ladder, np.ndarray]:
     """`ladder` with the rung at `point` taken into account, and whether to climb on."""
     loss, noise = top - point.value, np.zeros(len(top))
-    if (unclear := (np.abs(loss) > _NOISY) & (loss < 10)).any():
+    if (unclear := (np.abs(loss) > tols.NOISY) & (loss < 10)).any():
         noise[unclear] = rounding_noise(lines[unclear], take(point, unclear), route.is_own[unclear])
     overflows = np.isinf(loss) & (route.travel > 0) & (not is_first)
-    falls = (loss > _FALL + 10 * noise) & ~overflows
-    rises = -loss > _RISE + 300 * noise
-    is_level = np.abs(loss) < LEVEL + 1e-14 * np.abs(top)
-    goes_on = ~(falls | rises | overflows | (noise > np.where(route.travel < 0, 0.1, _NOISY)))
+    falls = (loss > tols.FALL + tols.CLEAR_OF_NOISE * noise) & ~overflows
+    rises = -loss > tols.RISE + tols.RISE_OVER_NOISE * noise
+    is_level = np.abs(loss) < tols.LEVEL + tols.SAME_VALUE * np.abs(top)
+    is_noisy = noise > np.where(route.travel < 0, tols.NOISY_RETURNING, tols.NOISY)
+    goes_on = ~(falls | rises | overflows | is_noisy)
     noted = Ladder(
         falls=falls,
         starts_level=ladder.starts_level | (is_level & is_first),
@@ -140,10 +141,11 @@ def _rungs(
     size = np.abs(solution.point.x[i, j])
     own, sharpest = np.abs(diagonal(solution.point.information))[i, j], solution.sharpest[i, j]
     on_bound = ~(margins > 0)
-    curvature = np.where(on_bound & (own > 1e-12 * sharpest), own, sharpest)
+    curvature = np.where(on_bound & (own > tols.VANISHED * sharpest), own, sharpest)
     width = 1 / np.sqrt(np.where(curvature > 0, curvature, 1.0))
     # A coordinate that began on a plateau has a huge width, which says nothing.
-    is_far = ~on_bound & ((size > width) | ((size > 0) & (width > 1e3 * np.maximum(size, 1))))
+    on_plateau = (size > 0) & (width > tols.PLATEAU * np.maximum(size, 1))
+    is_far = ~on_bound & ((size > width) | on_plateau)
     rungs = np.full((len(i), len(_CURVED)), np.nan)
     rungs[:, : len(_OUTWARD)] = _OUTWARD
     rungs[is_far & ~is_outward, : len(_TO_ZERO)] = _TO_ZERO
@@ -166,10 +168,10 @@ def _rung(
     path = chart(x, lines.lower, lines.upper, True)
     target = moved(x, path, step)
     point = lines.at(target)
-    if (k := np.flatnonzero(top - point.value > _FALL)).size:
+    if (k := np.flatnonzero(top - point.value > tols.FALL)).size:
         alone = lines[k].at(np.where(is_own[k], target[k], x[k]))
         is_better = alone.value > point.value[k]
         put(point, k[is_better], take(alone, is_better))
-    if (k := np.flatnonzero((top - point.value > LEVEL) & may_solve)).size:
+    if (k := np.flatnonzero((top - point.value > tols.LEVEL) & may_solve)).size:
         put(point, k, newton(lines[k], take(point, k), settings, enough=top[k]).point)
     return point

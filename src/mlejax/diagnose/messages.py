@@ -9,8 +9,7 @@ import numpy as np
 from mlejax.diagnose.verdict import KINDS, Cause, Verdict
 from mlejax.errors import listing, row_listing
 from mlejax.parameters.layout import Layout
-
-_PERFECT = 1e-6  # a log-probability this near 0 is a perfect prediction
+from mlejax.solve import tolerances as tols
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def problems_of(
 
 def perfectly_predicted(at_limit: np.ndarray, at_retreat: np.ndarray) -> np.ndarray:
     """Whether each row's probability reaches 1 only as the estimate runs off."""
-    is_perfect = np.abs(at_limit) < _PERFECT
+    is_perfect = np.abs(at_limit) < tols.CERTAIN
     return is_perfect & (~(np.abs(at_retreat) < 2 * np.abs(at_limit)) | is_perfect.all())
 
 
@@ -104,7 +103,7 @@ def _bound(finding: _Finding) -> str:
 
 
 def _bound_place(value: float, limit: float) -> str:
-    if abs(value - limit) < 1e-3 * (1 + abs(value)):
+    if abs(value - limit) < tols.DISTINCT * (1 + abs(value)):
         return f" {limit:g}"
     return f", at {value:.7g}, where it ties with its neighbour or makes its matrix singular"
 
@@ -201,7 +200,7 @@ def multimodal(
     sentences = []
     for description, place, height in rivals:
         other = layout.natural(place)
-        own = np.abs(other - best) > 1e-3 * (np.abs(other) + np.abs(best))
+        own = np.abs(other - best) > tols.DISTINCT * (np.abs(other) + np.abs(best))
         differs |= own
         where = listing([f"{layout.names[i]} = {other[i]:.7g}" for i in np.flatnonzero(own)], 6)
         sentences.append(f"{description} at {where} (log-likelihood {height:.6f}).")

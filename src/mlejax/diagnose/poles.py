@@ -3,9 +3,10 @@
 import numpy as np
 
 from mlejax.objective.interface import Point
-from mlejax.solve.problem import EPSILON, Batch, take
+from mlejax.solve import tolerances as tols
+from mlejax.solve.problem import Batch, take
 from mlejax.solve.quadratic import diagonal
-from mlejax.solve.steps import BLURRED, resolution
+from mlejax.solve.steps import resolution
 
 
 def poles(problems: Batch, point: Point, edge: np.ndarray, gap: np.ndarray) -> np.ndarray:
@@ -16,9 +17,9 @@ def poles(problems: Batch, point: Point, edge: np.ndarray, gap: np.ndarray) -> n
     """
     x, free = point.x, ~problems.held
     blur = resolution(point, free)
-    is_blurred = blur > BLURRED
+    is_blurred = blur > tols.BLURRED
     side, gap = _heading(problems, point, edge, gap, is_blurred)
-    is_rising = np.abs(point.gradient) * np.where(np.isinf(gap), np.abs(x), gap) > 1e-2
+    is_rising = np.abs(point.gradient) * np.where(np.isinf(gap), np.abs(x), gap) > tols.POLE_RISE
     i, j = np.nonzero(free & (gap > 0) & (is_rising | (is_blurred[:, None] & np.isfinite(gap))))
     found = np.zeros(x.shape)
     if not i.size:
@@ -31,10 +32,11 @@ def poles(problems: Batch, point: Point, edge: np.ndarray, gap: np.ndarray) -> n
 
     near, middle, far = map(retreated, (1e1, 1e3, 1e5))
     first, second = near.value - middle.value, middle.value - far.value
-    is_steady = (first > 1e-2) & (second > 0.3 * first) & (second < 10 * first)
+    is_steady = (second > tols.POLE_SLOWING * first) & (second < tols.POLE_QUICKENING * first)
+    is_steady &= first > tols.POLE_RISE
     # An ordinary scale also loses steadily as it grows. The one at fault is the one that blurs.
     sharpness = (free[i] * x[i] ** 2 * np.abs(diagonal(far.information))).sum(1)
-    clears = EPSILON**2 * sharpness < 1e-4 * blur[i]
+    clears = tols.EPSILON**2 * sharpness < tols.POLE_CLEARS * blur[i]
     # A value that stops being finite short of a bound has met an edge, unless rounding did it.
     may_overflow = (edge != 0)[i, j] | np.isinf(gap)[i, j]
     may_overflow |= _is_rounding(take(point, i), retreated(1.01))
@@ -57,7 +59,7 @@ def _heading(
     below, above = point.x - problems.lower, problems.upper - point.x
     to_bound = np.where(below < above, -1.0, 1.0)
     side = np.where(is_blurred[:, None], to_bound, np.sign(point.gradient))
-    to_edge = np.maximum(gap, EPSILON * np.abs(point.x))
+    to_edge = np.maximum(gap, tols.EPSILON * np.abs(point.x))
     return (
         np.where(edge != 0, edge, side),
         np.where(edge != 0, to_edge, np.where(side < 0, below, above)),

@@ -6,13 +6,14 @@ import numpy as np
 
 from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Point
+from mlejax.solve import tolerances as tols
 from mlejax.solve.certificate import Certificate, probe_step
-from mlejax.solve.problem import EPSILON, Batch, Solution, take
+from mlejax.solve.problem import Batch, Solution, take
 from mlejax.solve.quadratic import diagonal
 from mlejax.solve.steps import resolution
 
-_FALL = 0.1  # the loss of log-likelihood that defines a coordinate's reach
-_MISMATCH = 0.2
+_NEAREST, _FARTHEST = 1e-40, 1e8  # distances tried for a reach: absolute, and in spans
+_BISECTIONS, _ZOOMS = 10, 7  # halvings that find a reach, and that close in on a kink
 _SIDES = np.array([-1.0, 1.0])
 
 
@@ -41,11 +42,12 @@ class _Sample(NamedTuple):
 def looks_rough(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
     """A screen for a certified maximum: do the derivatives add up along one line through it?"""
     step = probe_step(certificate, 0.5)
-    margin = np.minimum(point.x - problems.lower, problems.upper - point.x)
+    margin = problems.margin(point.x)
     step = step / np.maximum(np.nanmax(2 * np.abs(step) / margin, axis=1, initial=0), 1)[:, None]
     ones = np.ones(len(step))
     samples = [_sample(problems, point.x, step, side * ones) for side in _SIDES]
-    return ~(_mismatch(samples[0], _project(point, step, 0 * ones), samples[1]) < 0.02)
+    mismatch = _mismatch(samples[0], _project(point, step, 0 * ones), samples[1])
+    return ~(mismatch < tols.SCREEN_MISMATCH)
 
 
 def roughness(problems: Batch, solution: Solution, is_stuck: np.ndarray) -> Roughness:
@@ -62,7 +64,7 @@ def roughness(problems: Batch, solution: Solution, is_stuck: np.ndarray) -> Roug
     near, far = np.minimum(down, up), np.maximum(down, up)
     side = np.where(ends_down & ends_up, np.where(down < up, -1, 1), 1 * ends_up - 1 * ends_down)
     gap = np.where(side < 0, down, up)
-    is_touching = (gap < 1e-3 * far) | (gap < 1e3 * EPSILON * np.abs(point.x[i, j]))
+    is_touching = (gap < tols.ON_EDGE * far) | (gap < tols.ON_EDGE_ROUNDING * np.abs(point.x[i, j]))
     edge = side * (is_touching & is_stuck[i])
 
     # Look for kinks over the whole reach, or half way to where the support ends; then close by.
@@ -85,14 +87,14 @@ def _reach(
     """How far along `axis` the value first falls or stops being finite, and which it was."""
     bound = np.where(axis > 0, lines.upper, lines.lower)
     room = np.abs(np.where(axis != 0, bound - x, 0.0)).sum(1)
-    high = np.minimum(1e8 * span, 0.9 * room)
-    low = np.minimum(np.maximum(EPSILON * np.abs((x * axis).sum(1)) / 4, 1e-40), high)
+    high = np.minimum(_FARTHEST * span, 0.9 * room)
+    low = np.minimum(np.maximum(tols.EPSILON * np.abs((x * axis).sum(1)) / 4, _NEAREST), high)
     beyond = lines.values(x + high[:, None] * axis)
-    falls = beyond < value - _FALL
-    for _ in range(10):
+    falls = beyond < value - tols.REACH_FALL
+    for _ in range(_BISECTIONS):
         middle = np.sqrt(low * high)
         there = lines.values(x + middle[:, None] * axis)
-        is_past = there < value - _FALL
+        is_past = there < value - tols.REACH_FALL
         low, high = np.where(is_past, low, middle), np.where(is_past, middle, high)
         beyond, falls = np.where(is_past, there, beyond), falls | is_past
     return np.where(falls | np.isfinite(room), high, np.inf), beyond == -np.inf
@@ -114,8 +116,9 @@ def _mismatch(a: _Sample, middle: _Sample, b: _Sample) -> np.ndarray:
     rise = width * (a.slope + 4 * middle.slope + b.slope) / 6
     size = width * np.maximum(np.abs(b.slope - a.slope), np.abs(turn))
     jump = np.abs(b.value - a.value - rise)
-    jump = np.where(jump > 1e-4 + 1e-13 * np.abs(a.value), jump, 0.0)
-    return np.maximum(width * np.abs(b.slope - a.slope - turn), 8 * jump) / np.maximum(size, 1e-9)
+    jump = np.where(jump > tols.LEAST_JUMP + tols.JUMP_SHARE * np.abs(a.value), jump, 0.0)
+    size = np.maximum(size, tols.LEAST_TURN)
+    return np.maximum(width * np.abs(b.slope - a.slope - turn), 8 * jump) / size
 
 
 def _breaks_between(
@@ -123,14 +126,14 @@ def _breaks_between(
 ) -> np.ndarray:
     """Whether a mismatch matters on the whole interval and survives zooming in on it."""
     a, middle, b = (_sample(lines, x, axis, at) for at in (low, (low + high) / 2, high))
-    breaks = _mismatch(a, middle, b) > _MISMATCH
+    breaks = _mismatch(a, middle, b) > tols.MISMATCH
     for end in (low, high):  # rounding noise is rough too, but everywhere
         if (k := np.flatnonzero(breaks)).size:
             point = lines[k].at(x[k] + end[k, None] * axis[k])
-            breaks[k] = rounding_noise(lines[k], point, axis[k] != 0) < 1e-4
+            breaks[k] = rounding_noise(lines[k], point, axis[k] != 0) < tols.LEAST_JUMP
     if (k := np.flatnonzero(breaks)).size:
         close_up = _zoomed(lines[k], x[k], axis[k], take(a, k), take(middle, k), take(b, k))
-        breaks[k] = _mismatch(*close_up) > _MISMATCH
+        breaks[k] = _mismatch(*close_up) > tols.MISMATCH
     return breaks
 
 
@@ -144,7 +147,7 @@ def _zoomed(
         turn = np.abs(b.slope - a.slope - width * (a.bend + b.bend) / 2)
         return width * turn + np.abs(b.value - a.value - width * (a.slope + b.slope) / 2)
 
-    for _ in range(7):
+    for _ in range(_ZOOMS):
         is_left = unexplained(a, middle) > unexplained(middle, b)
         a = _Sample(*np.where(is_left, a, middle))
         b = _Sample(*np.where(is_left, middle, b))
@@ -159,28 +162,22 @@ def leans_on_kinks(
     i, j = np.nonzero(found.is_kink)
     step = 2 * found.reach[i, j]
     shift = np.eye(point.x.shape[1])[j] * step[:, None]
-    down, up = (
-        problems[i].at(
-            np.clip(point.x[i] + side * shift, problems.lower, problems.upper), Kind.GRADIENT
-        )
-        for side in _SIDES
-    )
+    ends = (np.clip(point.x[i] + side * shift, problems.lower, problems.upper) for side in _SIDES)
+    down, up = (problems[i].at(end, Kind.GRADIENT) for end in ends)
     secant = (down.gradient - up.gradient) / (2 * step[:, None])
     pull = (covariance[i] @ secant[..., None])[..., 0]
     own = secant[np.arange(len(i)), j]
-    left = np.maximum(own - (pull * secant).sum(1), 1e-3 * own)
+    left = np.maximum(own - (pull * secant).sum(1), tols.LEAST_LEFT * own)
     added = np.zeros(point.x.shape)
     np.add.at(added, i, np.where(own[:, None] > 0, pull**2 / left[:, None], 0.0))
-    return added > 0.2 * diagonal(covariance)
+    return added > tols.LEANING * diagonal(covariance)
 
 
 def rounding_noise(lines: Batch, point: Point, is_own: np.ndarray) -> np.ndarray:
     """The rounding error in the value, from how far it strays from its Taylor series."""
     slope, curvature = point.gradient[is_own], diagonal(point.information)[is_own]
-    margin = np.minimum(point.x - lines.lower, lines.upper - point.x)[is_own]
-    size = np.minimum(
-        1e-6 * np.minimum(np.abs(point.x[is_own]), margin), 1e-3 / np.sqrt(np.abs(curvature))
-    )
+    size = tols.NOISE_STEP * np.minimum(np.abs(point.x), lines.margin(point.x))[is_own]
+    size = np.minimum(size, tols.NOISE_STEP_SE / np.sqrt(np.abs(curvature)))
     noise = np.sqrt(resolution(point, np.ones_like(is_own)))
     for multiple in (1.0, -0.7, 0.3):
         shift = multiple * size

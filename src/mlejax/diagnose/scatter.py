@@ -9,6 +9,7 @@ from mlejax.solve.quadratic import diagonal
 
 _WIDTHS = np.array([1.0, 3.0, 8.0, 0.5])
 _LONGEST_LOG_STEP = 2.5
+_JITTER = 1e-12  # lets a singular correlation matrix be factorised
 
 
 def scatter(
@@ -55,7 +56,7 @@ def _correlated(covariance: np.ndarray, draws: np.ndarray) -> np.ndarray:
     unit = np.sqrt(np.diag(covariance))
     correlation = np.nan_to_num(covariance / unit / unit[:, None], posinf=0, neginf=0)
     try:
-        return draws @ np.linalg.cholesky(correlation + 1e-12 * np.eye(len(unit))).T
+        return draws @ np.linalg.cholesky(correlation + _JITTER * np.eye(len(unit))).T
     except np.linalg.LinAlgError:  # the point was no maximum
         return draws
 

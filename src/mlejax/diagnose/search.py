@@ -13,6 +13,7 @@ from mlejax.diagnose.roughness import rounding_noise
 from mlejax.diagnose.scatter import scatter
 from mlejax.diagnose.verdict import Cause, Context, Verdict
 from mlejax.objective.interface import Point
+from mlejax.solve import tolerances as tols
 from mlejax.solve.certificate import certify, own_scale
 from mlejax.solve.charts import chart
 from mlejax.solve.newton import newton
@@ -20,12 +21,11 @@ from mlejax.solve.problem import Batch, Ending, Solution, put, take
 from mlejax.solve.quadratic import diagonal
 from mlejax.solve.steps import faint_gain, resolution
 
-_TIE = 1e-4
-_WORTH_MENTIONING = 20.0  # a maximum further below the best than this is not a rival
-_WORK = 8e9
-_OVERHEAD = 2e5  # of one evaluation, in the objective's units of cost
+_WORK = 8e9  # for all the starts, in the objective's units of cost
+_OVERHEAD = 2e5  # of one evaluation
 _EVALUATIONS_PER_START = 30
-_SCREEN = 6
+_SCREEN = 6  # points at which concavity is tested
+_CLIMB_STEPS = 50, 100, 300  # if the best so far is regular, another maximum, or none
 _MANY_ROWS = 30  # for each parameter
 _ROUNDS = (9, 24, 24, 24)  # each follows only if the one before showed a rugged surface
 
@@ -101,7 +101,7 @@ def _automatic_budget(
 
 def _is_rugged(solutions: Solution, best: Verdict) -> bool:
     """Whether several climbs ended somewhere other than at `best`."""
-    is_elsewhere = np.abs(solutions.point.value - best.point.value) > _TIE
+    is_elsewhere = np.abs(solutions.point.value - best.point.value) > tols.TIE
     has_climbed = ~np.isin(solutions.ending, (Ending.KNOWN, Ending.NOT_FINITE))
     return bool((is_elsewhere & has_climbed).sum() > 1)
 
@@ -126,8 +126,9 @@ def _looks_concave(problems: Batch, best: Point, x: np.ndarray) -> bool:
     if len(point.x) < 2:
         return False
     unit = ~problems.held / own_scale(point)
-    scaled = point.information * unit[:, None] * unit[:, :, None] + 1e-7 * np.eye(x.shape[1])
-    slack = 1e-6 * (1 + np.abs(point.value))
+    scaled = point.information * unit[:, None] * unit[:, :, None]
+    scaled += tols.CONCAVE_JITTER * np.eye(x.shape[1])
+    slack = tols.CONCAVE_SLACK * (1 + np.abs(point.value))
     plane = point.value + (point.gradient * (best.x - point.x)).sum(1)
     if (plane >= best.value - slack).all() and _are_definite(scaled):
         return True
@@ -172,8 +173,8 @@ def _climb(
         if (i := np.flatnonzero(points.value == -np.inf)).size:
             put(points, i, many[i].at(0.3 * points.x[i] + 0.7 * anchor))
     is_regular = best.worst[0] == Cause.NONE
-    steps = min(context.settings.max_iter, 50 if is_regular else 100 if best.is_maximum[0] else 300)
-    settings = replace(context.settings, max_iter=steps)
+    steps = _CLIMB_STEPS[0 if is_regular else 1 if best.is_maximum[0] else 2]
+    settings = replace(context.settings, max_iter=min(context.settings.max_iter, steps))
     return newton(many, points, settings, known=best.point if is_regular else None)
 
 
@@ -212,11 +213,11 @@ def _challengers(
     top = point.value[is_regular].max(initial=-np.inf)
     bar = best.point.value[0] if best.worst[0] < Cause.POLE else -np.inf
     chosen = []
-    if is_regular.any() and top > bar - _TIE:
-        tied = np.flatnonzero(is_regular & (point.value > top - _TIE))
+    if is_regular.any() and top > bar - tols.TIE:
+        tied = np.flatnonzero(is_regular & (point.value > top - tols.TIE))
         chosen.append(tied[_remoteness(point.x[tied], start).argmin()])
-    is_higher = ~is_regular & (point.value > max(top, bar) + 10 * _TIE)
-    is_higher &= (solutions.decrement < 1e-3) | (best.worst[0] != Cause.NONE)
+    is_higher = ~is_regular & (point.value > max(top, bar) + 10 * tols.TIE)
+    is_higher &= (solutions.decrement < tols.NEARLY_STATIONARY) | (best.worst[0] != Cause.NONE)
     return [*chosen, *np.flatnonzero(is_higher)[:2]]
 
 
@@ -226,7 +227,8 @@ def _is_clean(problems: Batch, point: Point) -> np.ndarray:
     if not i.size:
         return np.ones(len(point.x), bool)
     noise = rounding_noise(problems[i], take(point, i), np.eye(point.x.shape[1], dtype=bool)[j])
-    allowed = faint_gain(point) + 10 * np.sqrt(np.minimum(resolution(point, ~problems.held), 1e-3))
+    blur = np.minimum(resolution(point, ~problems.held), tols.MOST_BLUR)
+    allowed = faint_gain(point) + tols.CLEAR_OF_NOISE * np.sqrt(blur)
     return np.bincount(i, noise > allowed[i], len(point.x)) == 0
 
 
@@ -238,15 +240,15 @@ def _is_better(other: Verdict, best: Verdict, start: np.ndarray) -> bool:
         return bool(is_regular)
     if was_regular and not is_regular:
         return False
-    if abs(gain) > _TIE or not is_regular:
-        return bool(gain > _TIE)
+    if abs(gain) > tols.TIE or not is_regular:
+        return bool(gain > tols.TIE)
     if not was_regular:
-        return not best.is_maximum[0] or bool(gain > 1e-6)
-    return bool(_remoteness(other.point.x, start) < _remoteness(best.point.x, start) - 1e-3)
+        return not best.is_maximum[0] or bool(gain > tols.REGULAR_TIE)
+    return bool(_remoteness(other.point.x, start) < _remoteness(best.point.x, start) - tols.NEARER)
 
 
 def _remoteness(x: np.ndarray, start: np.ndarray) -> np.ndarray:
-    return (((x - start) / (np.abs(x) + np.abs(start) + 1e-300)) ** 2).sum(1)
+    return (((x - start) / (np.abs(x) + np.abs(start) + tols.TINY)) ** 2).sum(1)
 
 
 def _peak(standing: Standing, verdict: Verdict, *causes: Cause) -> list[Rival]:
@@ -256,7 +258,9 @@ def _peak(standing: Standing, verdict: Verdict, *causes: Cause) -> list[Rival]:
 
 def _distinct(peaks: list[Rival]) -> list[Rival]:
     """Maxima of equal height are usually one maximum with its labels swapped."""
-    return [a for i, a in enumerate(peaks) if all(abs(a.value - b.value) > _TIE for b in peaks[:i])]
+    return [
+        a for i, a in enumerate(peaks) if all(abs(a.value - b.value) > tols.TIE for b in peaks[:i])
+    ]
 
 
 def _rivals(best: Verdict, peaks: list[Rival]) -> list[Rival]:
@@ -267,7 +271,7 @@ def _rivals(best: Verdict, peaks: list[Rival]) -> list[Rival]:
     def matters(peak: Rival) -> bool:
         if peak.standing is Standing.IRREGULAR:
             return peak.value > height
-        return peak.standing is Standing.FROM_START or peak.value > height - _WORTH_MENTIONING
+        return peak.standing is Standing.FROM_START or peak.value > height - tols.WORTH_MENTIONING
 
     return list(
         filter(matters, _distinct([Rival(Standing.BEST, best.point.x[0], height), *peaks])[1:])

@@ -3,9 +3,12 @@
 import numpy as np
 
 from mlejax.objective.interface import Point
-from mlejax.solve.certificate import PROBE, STEADY, Certificate, departure, own_scale, probe_step
+from mlejax.solve import tolerances as tols
+from mlejax.solve.certificate import Certificate, departure, own_scale, probe_step
 from mlejax.solve.problem import Batch, take
 from mlejax.solve.quadratic import diagonal
+
+_PREFERENCE = 1e-6  # relative; it only breaks ties
 
 
 def suspects(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
@@ -20,12 +23,11 @@ def suspects(problems: Batch, point: Point, certificate: Certificate) -> np.ndar
     change = np.nan_to_num(departure(problems, point, curved, step).information, posinf=0, neginf=0)
     amounts, turns = np.linalg.eigh(change + is_flat[:, None] * np.eye(step.shape[1]))
     directions = np.where(is_flat[:, None], model.directions, curved.root) @ turns
-    chosen = _pivots(directions * own_scale(point)[..., None], np.abs(amounts) > STEADY)
+    chosen = _pivots(directions * own_scale(point)[..., None], np.abs(amounts) > tols.STEADY)
 
     # Failing that, the coordinate that the step would take furthest towards its bound.
-    margin = np.minimum(point.x - problems.lower, problems.upper - point.x)
-    crossing = np.where(certificate.free, np.abs(step) / margin, 0.0)
-    i = np.flatnonzero(~chosen.any(1) & (crossing.max(1) > 0.1))
+    crossing = np.where(certificate.free, np.abs(step) / problems.margin(point.x), 0.0)
+    i = np.flatnonzero(~chosen.any(1) & (crossing.max(1) > tols.INSIDE))
     chosen[i, crossing[i].argmax(1)] = True
 
     if (i := np.flatnonzero(~chosen.any(1))).size:
@@ -35,8 +37,8 @@ def suspects(problems: Batch, point: Point, certificate: Certificate) -> np.ndar
 
 def _least_quadratic(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
     """A coordinate for the direction in which the certificate's own probe strays most."""
-    stray = departure(problems, point, certificate, probe_step(certificate, PROBE))
-    amounts = np.abs(diagonal(stray.information)) + np.abs(stray.gradient) / PROBE
+    stray = departure(problems, point, certificate, probe_step(certificate, tols.PROBE))
+    amounts = np.abs(diagonal(stray.information)) + np.abs(stray.gradient) / tols.PROBE
     is_finite = np.isfinite(amounts).all(1)
     amounts = np.where(is_finite[:, None], amounts, 1 / certificate.model.curvatures)
     directions = certificate.root * own_scale(point)[..., None]
@@ -51,11 +53,11 @@ def _pivots(directions: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     left = left[:, :, wanted.any(0)]
     chosen, rows = np.zeros(wanted.shape, bool), np.arange(len(left))
     # Among equals prefer the last, as statistical software drops the later of collinear columns.
-    preference = 1 + 1e-6 * np.arange(wanted.shape[1]) / wanted.shape[1]
+    preference = 1 + _PREFERENCE * np.arange(wanted.shape[1]) / wanted.shape[1]
     for count in range(wanted.sum(1).max()):
         weights = np.linalg.norm(left, axis=2) * preference
         j = weights.argmax(1)
-        is_needed = (count < wanted.sum(1)) & (weights[rows, j] > 1e-8)
+        is_needed = (count < wanted.sum(1)) & (weights[rows, j] > tols.LEAST_PIVOT)
         chosen[rows[is_needed], j[is_needed]] = True
         pivot = np.nan_to_num(left[rows, j] / np.linalg.norm(left[rows, j], axis=1, keepdims=True))
         left = left - (left @ pivot[..., None]) * pivot[:, None]
@@ -64,4 +66,4 @@ def _pivots(directions: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 def weakly_pressed(point: Point, on_bound: np.ndarray) -> np.ndarray:
     """Coordinates on a bound whose slope is too slight to show that they belong there."""
-    return on_bound & (np.abs(point.gradient) <= 1e-5 * own_scale(point))
+    return on_bound & (np.abs(point.gradient) <= tols.WEAK_SLOPE * own_scale(point))

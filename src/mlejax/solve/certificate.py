@@ -11,15 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.objective.interface import Point
+from mlejax.solve import tolerances as tols
 from mlejax.solve.newton import pressed, reachable
 from mlejax.solve.problem import Batch, put, take
 from mlejax.solve.quadratic import Quadratic, diagonal, quadratic, transposed
-from mlejax.solve.steps import BLURRED, faint_gain, resolution
-
-PROBE = 1e-4  # standard errors
-STEADY = 0.1
-_TOUCHING = 0.02  # standard errors from a bound
-NOISE_LIMITED = 1e-8  # a decrement that is accepted where no step can reduce it
+from mlejax.solve.steps import faint_gain, resolution
 
 
 class Certificate(NamedTuple):
@@ -31,7 +27,7 @@ class Certificate(NamedTuple):
     @property
     def root(self) -> np.ndarray:
         """R such that RR' is the covariance. Its columns are steps of one standard error."""
-        size = np.maximum(np.abs(self.model.curvatures), 1e-100)
+        size = np.maximum(np.abs(self.model.curvatures), tols.LEAST_CURVATURE)
         return self.model.directions / np.sqrt(size)[:, None]
 
     @property
@@ -41,7 +37,7 @@ class Certificate(NamedTuple):
 
 def own_scale(point: Point) -> np.ndarray:
     scale = np.sqrt(np.abs(diagonal(point.information)))
-    return np.where(scale > 1e-150, scale, 1.0)
+    return np.where(scale > tols.LEAST_SCALE, scale, 1.0)
 
 
 def generic_direction(size: int) -> np.ndarray:
@@ -54,16 +50,16 @@ def stationary(problems: Batch, point: Point, tol: np.ndarray | float) -> Certif
     """The certificate without its last test."""
     free = ~problems.held & ~pressed(problems, point)
     model = quadratic(problems, point, free, own_scale(point))
-    margin = np.minimum(point.x - problems.lower, problems.upper - point.x)
-    is_inside = (np.abs(model.step(model.newton)) <= 0.1 * margin).all(1)
+    is_inside = (np.abs(model.step(model.newton)) <= tols.INSIDE * problems.margin(point.x)).all(1)
     blur = resolution(point, free)
-    is_small, is_resolved = model.decrement <= np.maximum(tol, reachable(0.0, blur)), blur < BLURRED
+    is_small = model.decrement <= np.maximum(tol, reachable(0.0, blur))
+    is_resolved = blur < tols.BLURRED
     is_regular = model.is_concave & is_inside & is_small & is_resolved & np.isfinite(point.value)
     return Certificate(is_regular, free, model, np.zeros(len(free)))
 
 
-def certify(problems: Batch, point: Point, tol: float, probe: float = PROBE) -> Certificate:
-    certificate = stationary(problems, point, max(tol, NOISE_LIMITED))
+def certify(problems: Batch, point: Point, tol: float, probe: float = tols.PROBE) -> Certificate:
+    certificate = stationary(problems, point, max(tol, tols.NOISE_LIMITED))
     i = np.flatnonzero(certificate.is_regular)
     if i.size:
         here, own = take(point, i), take(certificate, i)
@@ -72,9 +68,9 @@ def certify(problems: Batch, point: Point, tol: float, probe: float = PROBE) -> 
         stray = departure(problems[i], here, own, probe_step(own, size))
         worst = np.linalg.norm(stray.information, axis=2).max(1)
         certificate.is_regular[i] = (
-            (worst < np.maximum(STEADY, 3 * size))
-            & (np.abs(stray.gradient).max(1) < STEADY * size + 3 * blur)
-            & (np.abs(stray.value) < 0.01 * faint_gain(here) + 6 * blur)
+            (worst < np.maximum(tols.STEADY, 3 * size))
+            & (np.abs(stray.gradient).max(1) < tols.STEADY * size + 3 * blur)
+            & (np.abs(stray.value) < tols.STEADY_VALUE * faint_gain(here) + 6 * blur)
         )
         certificate.unsteadiness[i] = worst / size
         certificate.is_regular[i] &= _is_no_fluke(problems[i], here, own)
@@ -87,15 +83,15 @@ def _is_no_fluke(problems: Batch, point: Point, certificate: Certificate) -> np.
     Rounding there can make a tiny peak on a slope to the bound, and pass one probe by chance.
     """
     errors = np.sqrt((certificate.root**2).sum(2))
-    gaps = np.minimum(point.x - problems.lower, problems.upper - point.x) / errors
+    gaps = problems.margin(point.x) / errors
     holds = np.ones(len(gaps), bool)
-    if not (i := np.flatnonzero((gaps < _TOUCHING).any(1))).size:
+    if not (i := np.flatnonzero((gaps < tols.TOUCHING).any(1))).size:
         return holds
     j, own = np.nanargmin(gaps[i], axis=1), take(certificate, i)
     whole_gap = own.covariance[np.arange(len(i)), j] * (gaps[i, j] / errors[i, j])[:, None]
     for share in (0.013, -0.009, 0.005):
         stray = departure(problems[i], take(point, i), own, share * whole_gap)
-        holds[i] &= np.abs(stray.information).max((1, 2)) < STEADY
+        holds[i] &= np.abs(stray.information).max((1, 2)) < tols.STEADY
     return holds
 
 

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-LONGEST_CURVED_STEP = 4.0
-DAMPING = 0.01  # of the gain in sight, added to the curvature of each curved coordinate
-SHORT_STEP = 0.05  # of the way to a bound: after a Newton step this short, charts are straight
-_SHORT_OF_BOUND = 0.99
+from mlejax.solve import tolerances as tols
+
+_LARGEST_EXPONENT = 300.0  # so that a step's exponential stays finite
 
 
 class Chart(NamedTuple):
@@ -35,7 +34,7 @@ def chart(x: Any, lower: Any, upper: Any, may_curve: Any, xp: ModuleType = np) -
 
 def just_inside(x: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     """`x`, with any coordinate that is on a bound set in from it."""
-    inset = 0.1 * np.minimum(upper - lower, 1.0)
+    inset = tols.INSET * np.minimum(upper - lower, 1.0)
     return x + inset * (x == lower) - inset * (x == upper)
 
 
@@ -43,11 +42,13 @@ def moved(x: Any, path: Chart, step: Any, xp: ModuleType = np) -> Any:
     """`x` after `step` along `path`."""
     inward = xp.where(path.below < path.above, 1.0, -1.0)
     near, far = xp.minimum(path.below, path.above), xp.maximum(path.below, path.above)
-    growth = xp.exp(xp.minimum(inward * step, 300.0))
+    growth = xp.exp(xp.minimum(inward * step, _LARGEST_EXPONENT))
     distance = near * growth * (1 + near / far) / (1 + growth * near / far)
     # Far from the bound, add a small change; close to it, add a small distance.
     curved = xp.where(
         growth > 0.5, x + inward * (distance - near), x - inward * near + inward * distance
     )
-    straight = x + xp.clip(step, -_SHORT_OF_BOUND * path.below, _SHORT_OF_BOUND * path.above)
+    straight = x + xp.clip(
+        step, -tols.SHORT_OF_BOUND * path.below, tols.SHORT_OF_BOUND * path.above
+    )
     return xp.where(path.is_curved & (step != 0), curved, straight)

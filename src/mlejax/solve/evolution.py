@@ -8,8 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlejax.solve import tolerances as tols
 from mlejax.solve.problem import Batch, put, take
 from mlejax.solve.quadratic import transposed
+
+_LEAST_VARIANCE = 1e-30  # rounding may leave the shape a negative eigenvalue
 
 
 class Best(NamedTuple):
@@ -78,7 +81,9 @@ def evolve(
         cloud = take(clouds, i)
         variances, axes = np.linalg.eigh(cloud.shape)
         draws = rng.standard_normal((rates.population, size))
-        moves = (draws * np.sqrt(np.maximum(variances, 1e-30))[:, None]) @ transposed(axes)
+        moves = (draws * np.sqrt(np.maximum(variances, _LEAST_VARIANCE))[:, None]) @ transposed(
+            axes
+        )
         unit = cloud.width[:, None] * spread[i]
         trials = cloud.centre[:, None] + moves * unit[:, None]
         order, found = _selected(problems[i], trials, take(best, i), unit, len(rates.weights))
@@ -103,7 +108,7 @@ def _selected(
     top, worst = values[rows, order[:, 0]], values[rows, order[:, -1]]
     x = np.where((top > best.value)[:, None], trials[rows, order[:, 0]], best.x)
     value = np.maximum(top, best.value)
-    return order, Best(x, value, value - worst < 1e-11 + 1e-14 * np.abs(value))
+    return order, Best(x, value, value - worst < tols.SETTLED + tols.SAME_VALUE * np.abs(value))
 
 
 def _adapted(

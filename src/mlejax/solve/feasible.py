@@ -9,14 +9,15 @@ from mlejax.objective.interface import Point
 from mlejax.solve.charts import chart, just_inside, moved
 from mlejax.solve.problem import Batch, put
 
-_WORK = 3e9
-_MOST_COORDINATES = 12
+_WORK = 3e9  # in the objective's units of cost
+_EVALUATIONS = 24, 700  # the fewest and the most, whatever the cost
+_MOST_COORDINATES = 12  # that are also moved one at a time
 
 
 def finite_start(problems: Batch, x: np.ndarray, kind: Kind, rng: np.random.Generator) -> Point:
     """The objective at `x`, or at a nearby finite point. The value is -inf where none is found."""
     point = problems.at(x.copy(), kind)
-    budget = np.clip(_WORK / problems.objective.cost, 24, 700)
+    budget = np.clip(_WORK / problems.objective.cost, *_EVALUATIONS)
     for scales, shifts in _moves(x.shape[1], rng):
         i = np.flatnonzero(point.value == -np.inf)
         if not i.size or budget <= 0:

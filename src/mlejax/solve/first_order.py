@@ -14,11 +14,12 @@ import numpy as np
 
 from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Point
+from mlejax.solve import tolerances as tols
 from mlejax.solve.charts import chart, just_inside, moved
-from mlejax.solve.newton import RUNAWAY
-from mlejax.solve.problem import EPSILON, Batch, Settings, put, take
+from mlejax.solve.problem import Batch, Settings, put, take
 
 _WINDOW = 100  # optax steps between looks at the progress
+_MINIBATCH_PATIENCE = 5  # such windows without progress
 _LINE_TRIALS = 40
 
 
@@ -76,7 +77,7 @@ def lbfgs(problems: Batch, x: np.ndarray, settings: Settings) -> Approach:
         direction = -np.asarray(downhill)
         slope = (direction * point.gradient).sum(1)
         settings.report(space.x(point.x), point.value, np.full(len(x), np.nan), "lbfgs")
-        alive = alive[((slope > 0.1 * settings.tol) & (point.value < RUNAWAY))[alive]]
+        alive = alive[((slope > 0.1 * settings.tol) & (point.value < tols.RUNAWAY))[alive]]
         if not alive.size:
             break
         found, has_moved = line_search(space[alive], take(point, alive), direction[alive])
@@ -92,13 +93,13 @@ def line_search(
     """A point along each `direction` that meets the weak Wolfe conditions, by bisection."""
     count = len(direction)
     slope = (direction * start.gradient).sum(1)
-    noise = 20 * EPSILON * np.abs(start.value)
+    noise = tols.ROUNDING * np.abs(start.value)
     best, i = take(start, np.arange(count)), np.arange(count)
     low, high, length = np.zeros(count), np.full(count, np.inf), np.ones(count)
     for _ in range(_LINE_TRIALS):
         trial = space[i].at(start.x[i] + length[i, None] * direction[i])
         new_slope = (direction[i] * trial.gradient).sum(1)
-        gains = trial.value - start.value[i] >= 1e-4 * length[i] * slope[i] - noise[i]
+        gains = trial.value - start.value[i] >= tols.ARMIJO * length[i] * slope[i] - noise[i]
         gains &= (new_slope > -slope[i]) | (trial.value - start.value[i] > noise[i])
         put(best, i[gains], take(trial, gains))
         low[i], high[i] = np.where(gains, length[i], low[i]), np.where(gains, high[i], length[i])
@@ -107,7 +108,7 @@ def line_search(
             4 * low[i],
             low[i] + np.where(low[i] > 0, 0.5, 0.2) * (high[i] - low[i]),
         )
-        i = i[~gains | ((new_slope > 0.9 * slope[i]) & (trial.value < RUNAWAY))]
+        i = i[~gains | ((new_slope > tols.WOLFE * slope[i]) & (trial.value < tols.RUNAWAY))]
         if not i.size:
             break
     return best, (best.x != start.x).any(1)
@@ -129,7 +130,8 @@ def descend(
     update, window = _updater(optimizer, space, rows, point)
     y, record, idle = point.x, point.value.copy(), np.zeros(len(x), int)
     iterations, is_alive = np.zeros(len(x), int), np.isfinite(point.value)
-    patience, least_gain = (1, 1e-7) if minibatches is None else (5, 1e-2)
+    patience = 1 if minibatches is None else _MINIBATCH_PATIENCE
+    least_gain = tols.LEAST_PROGRESS if minibatches is None else tols.LEAST_MINIBATCH_PROGRESS
     settings.report(space.x(point.x), point.value, np.full(len(x), np.nan), "optax")
     for step in range(1, settings.max_iter + 1):
         if minibatches is not None:
@@ -141,7 +143,7 @@ def descend(
             point = space.at(y)
             is_higher = point.value > best.value
             put(best, is_higher, take(point, is_higher))
-            is_alive &= np.isfinite(point.value) & (point.value < RUNAWAY)
+            is_alive &= np.isfinite(point.value) & (point.value < tols.RUNAWAY)
         if is_check:
             settings.report(space.x(point.x), point.value, np.full(len(x), np.nan), "optax", step)
             idle = np.where(best.value > record + least_gain, 0, idle + 1)

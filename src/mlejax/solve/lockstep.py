@@ -16,12 +16,9 @@ import numpy as np
 
 from mlejax.compile.xla import stored
 from mlejax.objective.lanes import Derivatives
-from mlejax.solve.certificate import PROBE, generic_direction
-from mlejax.solve.charts import DAMPING, LONGEST_CURVED_STEP, SHORT_STEP, Chart, chart, moved
-from mlejax.solve.problem import EPSILON
-
-_LEVEL = 0.05  # standard errors left, within which errors that still grow are a sign
-_ERROR_BUDGET = 2e-6  # relative, for the standard errors
+from mlejax.solve import tolerances as tols
+from mlejax.solve.certificate import generic_direction
+from mlejax.solve.charts import Chart, chart, moved
 
 
 class Status(IntEnum):
@@ -108,10 +105,10 @@ class _Model(NamedTuple):
 def _advance(rules: Rules, on_cpu: bool, lane: Lane, found: jax.Array) -> Lane:
     """The lanes after the derivatives at their trials have been `found`."""
     x, value, is_running = lane.trial, found[0], lane.status == Status.RUNNING
-    is_short = jnp.abs(x - lane.x) <= SHORT_STEP * _margin(_chart(rules, x, True))
+    is_short = jnp.abs(x - lane.x) <= tols.SHORT_STEP * _margin(_chart(rules, x, True))
     is_close = stored((lane.is_newton > 0) & _fold(jnp.logical_and, is_short))
     model = _model(rules, on_cpu, x, _chart(rules, x, is_close), found)
-    noise = 1e-7 + 20 * EPSILON * jnp.abs(value)
+    noise = tols.LANE_NOISE + tols.ROUNDING * jnp.abs(value)
     is_higher = jnp.isfinite(value + model.distance) & (value > lane.value - noise)
     is_accepted = stored(is_running & is_higher)
     is_lost = (lane.value == -np.inf) | _fold(jnp.logical_and, x == lane.x)
@@ -163,13 +160,14 @@ def _model(rules: Rules, on_cpu: bool, x: jax.Array, path: Chart, found: jax.Arr
     bent = stored(slope * path.bend)
     own = stored(jnp.where(free, jnp.abs(_diagonal(hessian) * rate**2 + bent), 1.0))
     in_sight = stored(_fold(jnp.add, jnp.where(own > 0, slope**2 / own, 0.0)))
-    damping = jnp.where(path.is_curved, DAMPING * in_sight, 0.0)
+    damping = jnp.where(path.is_curved, tols.DAMPING * in_sight, 0.0)
     matrix = jnp.where(free & free[:, None], -hessian * rate * rate[:, None], 0.0)
     extra = stored(jnp.where(free, damping - bent, 1.0))
     matrix += jnp.where(np.eye(size, dtype=bool)[..., None], extra, 0.0)
     inverse, newton, is_concave = _sweep(matrix, slope, own + damping, on_cpu)
-    is_plain = (own * inverse < 1e8) & (jnp.abs(newton) <= 0.1 * _margin(path))
-    is_plain &= (EPSILON * x) ** 2 * own < 1e-12
+    is_plain = own * inverse < tols.LANE_INFLATION
+    is_plain &= jnp.abs(newton) <= tols.INSIDE * _margin(path)
+    is_plain &= (tols.EPSILON * x) ** 2 * own < tols.LANE_BLUR
     distance = jnp.sqrt(jnp.abs(_fold(jnp.add, slope * newton)))
     longest = _fold(jnp.maximum, jnp.where(path.is_curved, jnp.abs(newton), 0.0))
     variances = stored(inverse * rate**2)
@@ -180,14 +178,14 @@ def _judged(rules: Rules, lane: Lane, model: _Model, is_close: jax.Array) -> jax
     """The status after an accepted step."""
     changes = jnp.where(rules.held, 0.0, jnp.abs(model.variances / lane.variances - 1))
     change, is_plain = _fold(jnp.maximum, changes), _fold(jnp.logical_and, stored(model.is_plain))
-    is_telling = (lane.is_newton > 0) & (lane.distance > 1e-3 * PROBE)
-    is_certified = is_close & model.is_concave & is_telling & (change < 0.05)
+    is_telling = (lane.is_newton > 0) & (lane.distance > tols.LANE_LEAST_STEP)
+    is_certified = is_close & model.is_concave & is_telling & (change < tols.LANE_STEADY)
     is_certified &= model.distance**2 < 100 * rules.tol
-    is_certified &= change * model.distance < 2 * _ERROR_BUDGET * lane.distance
-    is_widening = is_telling & (change > 0.4) & (lane.distance < _LEVEL)
-    is_adrift = (model.longest > 0.5) & (lane.iterations >= 0)  # a start gets one step
-    is_levelling = is_widening | ((model.distance < _LEVEL / 2) & is_adrift)
-    is_levelling |= (model.distance < _LEVEL) & ~model.is_concave
+    is_certified &= change * model.distance < 2 * tols.LANE_ERROR * lane.distance
+    is_widening = is_telling & (change > tols.LANE_WIDENING) & (lane.distance < tols.LANE_NEAR)
+    is_adrift = (model.longest > tols.LANE_ADRIFT) & (lane.iterations >= 0)  # a start gets one step
+    is_levelling = is_widening | ((model.distance < tols.LANE_NEAR / 2) & is_adrift)
+    is_levelling |= (model.distance < tols.LANE_NEAR) & ~model.is_concave
     otherwise = jnp.where(is_levelling, Status.LEVELLING, Status.RUNNING)
     return jnp.where(
         is_certified, jnp.where(is_plain, Status.CERTIFIED, Status.LEVELLING), otherwise
@@ -197,11 +195,11 @@ def _judged(rules: Rules, lane: Lane, model: _Model, is_close: jax.Array) -> jax
 def _step(model: _Model) -> tuple[jax.Array, jax.Array]:
     """The next step, and whether it is a whole Newton step."""
     # A start that is already the maximum steps aside, so that the way back is a test.
-    needs_probe, path = model.distance < 1e-3 * PROBE, model.path
+    needs_probe, path = model.distance < tols.LANE_LEAST_STEP, model.path
     errors = jnp.sqrt(jnp.abs(model.variances)) / path.rate
-    probe = PROBE * generic_direction(len(errors))[:, None] * errors
+    probe = tols.PROBE * generic_direction(len(errors))[:, None] * errors
     # Without concavity a step's length means little, and a long one may land on a plateau.
-    limit = jnp.where(model.is_concave, LONGEST_CURVED_STEP, 1.0)
+    limit = jnp.where(model.is_concave, tols.LONGEST_CURVED_STEP, 1.0)
     share = limit / jnp.maximum(model.longest, limit)
     step = jnp.where(needs_probe, probe, share * model.newton)
     return step, model.is_concave & (share == 1) & ~needs_probe
@@ -231,7 +229,7 @@ def _sweep(matrix: jax.Array, vector: jax.Array, sizes: jax.Array, on_cpu: bool)
         )
         (table, vector, failures), is_own = carry, (jnp.arange(size) == j)[:, None]
         pivot = at(at(table))
-        is_positive = pivot > 1e-12 * at(sizes)
+        is_positive = pivot > tols.LANE_PIVOT * at(sizes)
         inverse = 1 / jnp.where(is_positive, pivot, jnp.maximum(-pivot, at(sizes)))
         row = stored(jnp.where(is_own, -1.0, at(table)))
         return (

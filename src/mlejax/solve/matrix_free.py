@@ -13,6 +13,7 @@ import scipy
 
 from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Point
+from mlejax.solve import tolerances as tols
 from mlejax.solve.first_order import Unconstrained, lbfgs, line_search
 from mlejax.solve.problem import Batch, Settings
 
@@ -47,9 +48,8 @@ def newton_cg(
         product = _product(space, point.x, unit)
         step, decrement, is_solved = _newton_step(product, point.gradient[0], unit)
         settings.report(space.x(point.x), point.value, np.array([decrement]), "newton-cg")
-        is_stationary = is_solved and 0 <= decrement < max(
-            settings.tol, 1e-15 * abs(point.value[0])
-        )
+        tol = max(settings.tol, tols.CG_FLOOR * abs(point.value[0]))
+        is_stationary = is_solved and 0 <= decrement < tol
         rising = _rising(product, rng.standard_normal((size,))) if is_stationary else None
         if rising is not None:
             is_stationary, step = False, (rising * unit)[None]
@@ -65,7 +65,7 @@ def newton_cg(
             point = space.at(np.zeros_like(x))
         iterations += 1
     before, after = (_product(space, y, unit) for y in (point.x, point.x + step))
-    fades = _row_sizes(after, probes) < 0.7 * _row_sizes(before, probes)
+    fades = _row_sizes(after, probes) < tols.CG_FADING * _row_sizes(before, probes)
     drift = np.sign(step[0]) * (fades if is_stationary else 1)
     is_idle = before(rng.standard_normal((size,))) == 0
     point = problems.at(space.x(point.x), Kind.GRADIENT)
@@ -78,7 +78,7 @@ def _newton_step(
     """The step, its decrement, and whether conjugate gradients converged."""
     information = scipy.sparse.linalg.LinearOperator((len(unit), len(unit)), product, dtype=float)
     solved, failed = scipy.sparse.linalg.cg(
-        information, gradient * unit, rtol=1e-3, maxiter=_INNER_ITERATIONS
+        information, gradient * unit, rtol=tols.CG_RESIDUAL, maxiter=_INNER_ITERATIONS
     )
     return (solved * unit)[None], float(gradient * unit @ solved), not failed
 
@@ -89,12 +89,12 @@ def _rising(product: Product, vector: np.ndarray) -> np.ndarray | None:
     for k in range(_KRYLOV_SIZE):
         for _ in range(2):  # once leaves too much rounding
             vector = vector - (basis @ vector) @ basis
-        if not (length := np.linalg.norm(vector)) > 1e-6:
+        if not (length := np.linalg.norm(vector)) > tols.KRYLOV_BREAKDOWN:
             break
         basis[k] = vector / length
         vector = images[k] = product(basis[k])
     curvatures, turns = np.linalg.eigh(basis @ images.T)
-    return turns[:, 0] @ basis if curvatures[0] < -1e-3 else None
+    return turns[:, 0] @ basis if curvatures[0] < tols.SADDLE else None
 
 
 def _product(space: Unconstrained, y: np.ndarray, unit: np.ndarray) -> Product:
@@ -102,7 +102,7 @@ def _product(space: Unconstrained, y: np.ndarray, unit: np.ndarray) -> Product:
 
     def product(vector: np.ndarray) -> np.ndarray:
         step = vector * unit
-        length = 1e-4 / max(np.abs(vector).max(), np.abs(step).max(), 1e-300)
+        length = tols.CG_DIFFERENCE / max(np.abs(vector).max(), np.abs(step).max(), tols.TINY)
         down, up = (space.at(y + side * length * step).gradient[0] for side in (-1, 1))
         return unit * (down - up) / (2 * length)
 

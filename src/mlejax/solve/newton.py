@@ -5,17 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.objective.interface import Point
-from mlejax.solve.charts import DAMPING, SHORT_STEP, Chart, chart, moved
-from mlejax.solve.problem import EPSILON, Batch, Ending, Settings, Solution, put, take
+from mlejax.solve import tolerances as tols
+from mlejax.solve.charts import Chart, chart, moved
+from mlejax.solve.problem import Batch, Ending, Settings, Solution, put, take
 from mlejax.solve.quadratic import Quadratic, diagonal, quadratic
 from mlejax.solve.steps import Trial, faint_gain, resolution, try_step
+from mlejax.solve.tolerances import RUNAWAY as RUNAWAY
 
-RUNAWAY = 1e25  # no log-likelihood is this large
-_TRIALS = 60
+_TRIALS = 60  # of ever shorter steps from one point
 _STREAK = 3  # of steps that fall short, after which they are lengthened
-_RACING = 0.3  # a step in the log that, repeated, means a run to a bound or to infinity
-_SPENT = 1e-7  # the gain to leave beside a bound that cannot be reached, where rounding grows
-_STALEST = 1e6  # how far a remembered scale may exceed the present one
+_LENGTHENINGS = 30
+_SNAP_PAUSE = 4  # iterations after a bound was tried in vain
 
 
 class _State(NamedTuple):
@@ -40,7 +40,7 @@ def pressed(problems: Batch, point: Point) -> np.ndarray:
 
 def reachable(tol: float, blur: np.ndarray) -> np.ndarray:
     """The decrement to settle for, given the `resolution`."""
-    return np.minimum(np.maximum(10 * blur, tol), max(tol, 1e-3))
+    return np.minimum(np.maximum(tols.CLEAR_OF_NOISE * blur, tol), max(tol, tols.MOST_BLUR))
 
 
 def newton(
@@ -85,21 +85,24 @@ def newton(
         state, free, path, model = _modelled(problems, state)
         point, decrement = state.point, state.decrement
         settings.report(point.x, point.value, decrement, problems.objective.method)
-        is_polished = (decrement < 1e-19) | (decrement > 1e-3 * previous) | (not settings.polish)
+        has_slowed = decrement > tols.QUADRATIC_RATE * previous
+        is_polished = (decrement < tols.POLISHED) | has_slowed | (not settings.polish)
         blur = resolution(point, free)
         is_small = decrement < reachable(settings.tol, blur)
         done = is_small & is_polished & ~model.is_saddle
-        if (is_spent := state.is_levelling & (decrement < _SPENT)).any():
+        if (is_spent := state.is_levelling & (decrement < tols.SPENT)).any():
             done |= is_spent & _slopes_to_bound(point, path, free)
         if enough is not None:
-            done |= model.is_concave & (point.value + 10 * decrement + 1e-3 < enough[alive])
+            done |= model.is_concave & (
+                point.value + 10 * decrement + tols.OUT_OF_REACH < enough[alive]
+            )
         ending = np.full(len(alive), Ending.EXHAUSTED if iteration == settings.max_iter else -1)
         ending[done] = Ending.STATIONARY
         if known is not None:
             offset = point.x - known.x
             ending[((offset @ known.information[0]) * offset).sum(1) < 1] = Ending.KNOWN
         # A peak narrower than the spacing of float64 cannot be followed any further.
-        ending[blur > 1e4 * (1 + np.abs(point.value))] = Ending.STALLED
+        ending[blur > tols.UNRESOLVED * (1 + np.abs(point.value))] = Ending.STALLED
         ending[point.value > RUNAWAY] = Ending.RUNAWAY
         if (ending < 0).any():
             stalled = _advance(problems, state, path, model, np.flatnonzero(ending < 0), iteration)
@@ -116,7 +119,9 @@ def newton(
 def _slopes_to_bound(point: Point, path: Chart, free: np.ndarray) -> np.ndarray:
     """Whether the function rises in a straight line from here to some bound."""
     gap, slope = np.minimum(path.below, path.above), -point.gradient * path.bend
-    return (free & (gap * np.abs(diagonal(point.information)) < 0.1 * slope)).any(1)
+    return (free & (gap * np.abs(diagonal(point.information)) < tols.LINEAR_TO_BOUND * slope)).any(
+        1
+    )
 
 
 def _modelled(problems: Batch, state: _State) -> tuple[_State, np.ndarray, Chart, Quadratic]:
@@ -131,16 +136,16 @@ def _modelled(problems: Batch, state: _State) -> tuple[_State, np.ndarray, Chart
     curvature = np.abs(own * path.rate**2 - slope * path.bend)
     # A coordinate with slope but no curvature still gets a finite step.
     scale = np.sqrt(np.maximum(curvature, slope**2 / (100 + 4 * np.abs(point.value[:, None]))))
-    present = np.maximum(scale, 1e-150)
+    present = np.maximum(scale, tols.LEAST_SCALE)
     remembered = np.where(state.was_curved == path.is_curved, state.scale, 0.0)
-    scale = np.where(scale > 0, remembered.clip(scale, _STALEST * scale), remembered)
+    scale = np.where(scale > 0, remembered.clip(scale, tols.STALEST * scale), remembered)
     usable = np.where(
-        (scale > 1e-150) & (scale < np.inf), scale, path.rate / np.maximum(np.abs(x), 1.0)
+        (scale > tols.LEAST_SCALE) & (scale < np.inf), scale, path.rate / np.maximum(np.abs(x), 1.0)
     )
     free = ~problems.held & ~pressed(problems, point)
     # While others have far more to gain, keep a coordinate from racing to 0 or infinity for a
     # pittance: it may have to come back, and out there the function is often mostly rounding.
-    damping = DAMPING * path.is_curved * (free * (slope / present) ** 2).sum(1, keepdims=True)
+    damping = tols.DAMPING * path.is_curved * (free * (slope / present) ** 2).sum(1, keepdims=True)
     model = quadratic(problems, point, free, usable, path, damping)
     if (on_bound := free & (np.minimum(below, above) == 0)).any():
         outward = np.where(below == 0, -1.0, 1.0) * on_bound
@@ -202,14 +207,16 @@ def _accept(
     iteration: int,
 ) -> None:
     state.streak[i] = streak = (state.streak[i] + 1) * trial.falls_short
-    is_racing = (streak >= 2) & (np.abs(trial.step * path.is_curved) > _RACING).any(1)
+    is_racing = (streak >= 2) & (np.abs(trial.step * path.is_curved) > tols.RACING).any(1)
     state.is_levelling[i] = trial.is_faint & (state.is_levelling[i] | is_racing)
-    is_long = np.abs(trial.point.x - before.x) > SHORT_STEP * np.minimum(path.below, path.above)
+    is_long = np.abs(trial.point.x - before.x) > tols.SHORT_STEP * np.minimum(
+        path.below, path.above
+    )
     state.is_close[i] = trial.is_newton & ~is_long.any(1)
     put(state.point, i, trial.point)
     if streak.max() >= _STREAK:
         _extrapolate(problems, state, i, before, path, trial.step)
-    _snap(problems, state, i, path.bend * trial.step < -_RACING, iteration)
+    _snap(problems, state, i, path.bend * trial.step < -tols.RACING, iteration)
 
 
 def _extrapolate(
@@ -222,13 +229,13 @@ def _extrapolate(
         return (point.gradient * rate * step[k]).sum(1)
 
     k, multiple = np.flatnonzero(state.streak[i] >= _STREAK), np.ones(len(i))
-    for _ in range(30):
+    for _ in range(_LENGTHENINGS):
         if not k.size:
             return
         here = take(state.point, i[k])
         slope = slope_at(here, k)
         # Stop short of where the gains, decaying as they have so far, would drown in rounding.
-        decay = np.maximum(np.log(slope_at(take(before, k), k) / slope), 1e-3)
+        decay = np.maximum(np.log(slope_at(take(before, k), k) / slope), tols.LEAST_DECAY)
         share = np.minimum(np.log(10 * slope / faint_gain(here)) / decay, 1.0)
         goes_on = share * multiple[k] >= 1
         k, limit = k[goes_on], (here.value + slope * share * multiple[k])[goes_on]
@@ -252,8 +259,8 @@ def _snap(
     is_lower = here.x - problems.lower < problems.upper - here.x
     bound = np.where(is_lower, problems.lower, problems.upper)
     left = (bound - here.x) * here.gradient  # the gain still to be had, to first order
-    reaches = (bound - here.x) ** 2 * diagonal(here.information) < 2.5 * left
-    chosen = is_approaching & reaches & (left > 0) & (left < 0.1)
+    reaches = (bound - here.x) ** 2 * diagonal(here.information) < tols.SNAP_CURVATURE * left
+    chosen = is_approaching & reaches & (left > 0) & (left < tols.SNAP_GAIN)
     tried = chosen.any(1) & (state.next_snap[i] <= iteration)
     if not tried.any():
         return
@@ -261,6 +268,6 @@ def _snap(
     trial = problems[i].at(np.where(chosen, bound[tried], here.x))
     gain = trial.value - here.value
     stays = (pressed(problems, trial) | ~chosen).all(1)
-    good = stays & (gain > -20 * EPSILON * np.abs(here.value)) & (gain < 1)
+    good = stays & (gain > -tols.ROUNDING * np.abs(here.value)) & (gain < 1)
     put(state.point, i[good], take(trial, good))
-    state.next_snap[i[~good]] = iteration + 4
+    state.next_snap[i[~good]] = iteration + _SNAP_PAUSE

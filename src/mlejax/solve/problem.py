@@ -9,9 +9,9 @@ import numpy as np
 
 from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Objective, Point
+from mlejax.solve import tolerances as tols
 
 Record = TypeVar("Record", bound=tuple)
-EPSILON = float(np.finfo(np.float64).eps)
 
 
 def take(batch: Record, index: Any) -> Record:
@@ -55,6 +55,10 @@ class Batch:
 
     def holding(self, more: np.ndarray) -> "Batch":
         return replace(self, held=self.held | more)
+
+    def margin(self, x: np.ndarray) -> np.ndarray:
+        """Each coordinate's distance to its nearer bound."""
+        return np.minimum(x - self.lower, self.upper - x)
 
     def at(
         self, x: np.ndarray, kind: Kind = Kind.HESSIAN, basis: np.ndarray | None = None
@@ -102,7 +106,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    tol: float = 1e-10
+    tol: float = tols.CONVERGED
     max_iter: int = 500
     polish: bool = True  # go on past `tol` while each step doubles the correct digits
     observe: Callable[[np.ndarray, float, float, str, int | None], None] | None = None

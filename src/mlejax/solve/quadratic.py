@@ -5,12 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.objective.interface import Point
+from mlejax.solve import tolerances as tols
 from mlejax.solve.charts import Chart
-from mlejax.solve.problem import EPSILON, Batch
+from mlejax.solve.problem import Batch
 
-ILL_CONDITIONED = 1e-9  # below this eigenvalue ratio, differentiate again along the weak directions
-_NULL = 1e-25  # below this ratio, even that cannot tell curvature from rounding
-_SADDLE = -1e-3  # milder negative curvature may be a flat ridge seen from just beside it
+_HUGE = 1e150  # stands in for an infinite curvature
 _CHOLESKY_FROM = 40  # parameters
 
 
@@ -29,12 +28,12 @@ class Quadratic(NamedTuple):
 
     @property
     def is_saddle(self) -> np.ndarray:
-        return self.curvatures.min(1) < _SADDLE
+        return self.curvatures.min(1) < tols.SADDLE
 
     @property
     def newton(self) -> np.ndarray:
         """The Newton step, with each curvature taken as positive."""
-        return self.slopes / np.maximum(np.abs(self.curvatures), 1e-100)
+        return self.slopes / np.maximum(np.abs(self.curvatures), tols.LEAST_CURVATURE)
 
     @property
     def decrement(self) -> np.ndarray:
@@ -73,19 +72,21 @@ def quadratic(
     matrix = point.information * reach[:, None] * reach[:, :, None]
     np.einsum("ijj->ij", matrix)[:] += extra
     if not np.isfinite(matrix).all():
-        matrix = np.nan_to_num(matrix, posinf=1e150, neginf=-1e150)
+        matrix = np.nan_to_num(matrix, posinf=_HUGE, neginf=-_HUGE)
     curvatures, basis = _diagonalised(matrix)
     slopes = (gradient[:, None] @ basis)[:, 0]
     is_refined, sizes = np.zeros(len(free), bool), np.abs(curvatures)
     largest = sizes.max(1, keepdims=True)
-    if not (is_weak := sizes < ILL_CONDITIONED * largest + _NULL * 2).any():
+    if not (is_weak := sizes < tols.ILL_CONDITIONED * largest + tols.NULL * 2).any():
         return Quadratic(basis * unit[:, :, None], curvatures, slopes, is_weak, is_refined)
     for _ in range(2):
         share = np.abs(curvatures) / largest
-        i = np.flatnonzero(share.min(1) < ILL_CONDITIONED)
+        i = np.flatnonzero(share.min(1) < tols.ILL_CONDITIONED)
         if not i.size or not problems.objective.can_refine:
             break
-        stretch = np.sqrt(np.maximum(1e-8 / np.maximum(share[i], 1e-16), 1.0))
+        stretch = np.sqrt(
+            np.maximum(tols.STRETCH_TO / np.maximum(share[i], tols.STRETCH_FROM), 1.0)
+        )
         stretched = basis[i] * stretch[:, None]
         again = problems[i].at(point.x[i], basis=stretched * reach[i, :, None])
         matrix = again.information + transposed(stretched) @ (stretched * extra[i, :, None])
@@ -96,9 +97,9 @@ def quadratic(
         slopes[i] = (again.gradient[good, None] @ turn)[:, 0]
     length = np.linalg.norm(basis, axis=1)
     rounding = length * (1 + np.linalg.norm(gradient, axis=1, keepdims=True))
-    is_null = np.abs(curvatures) <= _NULL * np.maximum(largest, 1.0) * length**2
+    is_null = np.abs(curvatures) <= tols.NULL * np.maximum(largest, 1.0) * length**2
     # A slope that is only rounding, over a tiny curvature, would be a huge step.
-    noise = np.where(is_null, 1e-9, np.where(length > 2, 20 * EPSILON, 0.0)) * rounding
+    noise = np.where(is_null, tols.NULL_SLOPE, np.where(length > 2, tols.ROUNDING, 0.0)) * rounding
     slopes = np.where(np.abs(slopes) <= noise, 0.0, slopes)
     return Quadratic(basis * unit[:, :, None], curvatures, slopes, is_null, is_refined)
 
@@ -113,7 +114,7 @@ def _diagonalised(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             inverse = _inverse_of_lower(np.linalg.cholesky(matrix))
         except np.linalg.LinAlgError:
             inverse = np.full(matrix.shape, np.inf)
-        if np.sum(inverse**2) * np.abs(matrix).sum(1).max() * ILL_CONDITIONED <= 1:
+        if np.sum(inverse**2) * np.abs(matrix).sum(1).max() * tols.ILL_CONDITIONED <= 1:
             bases[i] = inverse.T
         else:
             values[i], bases[i] = np.linalg.eigh(matrix)

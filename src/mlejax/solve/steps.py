@@ -5,12 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.objective.interface import Point
-from mlejax.solve.charts import LONGEST_CURVED_STEP, Chart, chart, moved
-from mlejax.solve.problem import EPSILON, Batch, put, take
+from mlejax.solve import tolerances as tols
+from mlejax.solve.charts import Chart, chart, moved
+from mlejax.solve.problem import Batch, put, take
 from mlejax.solve.quadratic import Quadratic, diagonal
 
-BLURRED = 1e-2  # a `resolution` at which float64 can no longer locate the maximum
-_CORRECTIONS = 3
+_CORRECTIONS = 3  # of one step
+_SECULAR_STEPS = 20  # in the search for the shift that gives a step the radius as its length
 
 
 class Trial(NamedTuple):
@@ -42,12 +43,12 @@ class _Arrival(NamedTuple):
 
 def resolution(point: Point, free: np.ndarray) -> np.ndarray:
     """The decrement that comes from merely rounding each coordinate to float64."""
-    return (free * (EPSILON * point.x) ** 2 * np.abs(diagonal(point.information))).sum(1)
+    return (free * (tols.EPSILON * point.x) ** 2 * np.abs(diagonal(point.information))).sum(1)
 
 
 def faint_gain(point: Point) -> np.ndarray:
     """A gain so small that cancellation inside the function could account for it."""
-    return 1e-3 + 1e-8 * np.minimum(np.abs(point.value), 1e8)
+    return tols.FAINT_GAIN + tols.FAINT_SHARE * np.minimum(np.abs(point.value), tols.FAINT_UP_TO)
 
 
 def try_step(
@@ -57,24 +58,23 @@ def try_step(
     arrival = _follow_valley(problems, here, model, path, plan)
     gain, predicted = arrival.point.value - here.value, plan.predicted
     faint = faint_gain(here)
-    is_faint, is_accepted = predicted < np.maximum(faint, 10 * plan.noise), gain > 1e-3 * predicted
+    is_faint = predicted < np.maximum(faint, tols.CLEAR_OF_NOISE * plan.noise)
+    is_accepted = gain > tols.ACCEPTED_RATIO * predicted
     is_steeper = np.zeros_like(is_faint)
     if is_faint.any():
         slopes = _slopes(problems, arrival.point, model, path)
-        is_steeper = is_faint & (
-            np.abs((slopes * plan.u).sum(1)) > 1.1 * (model.slopes * plan.u).sum(1)
-        )
-        is_accepted = np.where(
-            is_faint, _is_credible(here, model, plan, arrival, slopes), is_accepted
-        )
+        before, after = (model.slopes * plan.u).sum(1), (slopes * plan.u).sum(1)
+        is_steeper = is_faint & (np.abs(after) > tols.STEEPER * before)
+        is_credible = _is_credible(here, model, plan, arrival, slopes)
+        is_accepted = np.where(is_faint, is_credible, is_accepted)
     is_accepted &= (arrival.point.x != here.x).any(1)
     return Trial(
         arrival.point,
         model.step(plan.u),
         is_accepted,
         plan.is_newton,
-        falls_short=plan.is_full & (gain > 1.15 * predicted),
-        is_faint=(is_faint & (np.abs(gain) < faint)) | ~(predicted > 1e-30),
+        falls_short=plan.is_full & (gain > tols.SHORT_RATIO * predicted),
+        is_faint=(is_faint & (np.abs(gain) < faint)) | ~(predicted > tols.NO_GAIN),
         is_steeper=is_steeper,
         radius=_next_radius(radius, plan, gain, is_accepted),
     )
@@ -85,11 +85,11 @@ def _planned(
 ) -> _Plan:
     u = _within(model, radius)
     longest = np.abs(model.step(u) * path.is_curved).max(1, keepdims=True)
-    u = u / np.maximum(longest / LONGEST_CURVED_STEP, 1.0)
+    u = u / np.maximum(longest / tols.LONGEST_CURVED_STEP, 1.0)
     predicted = model.gain(u)
-    is_full = predicted > 0.4999 * model.decrement
-    noise = 20 * EPSILON * np.abs(here.value)
-    noise += 2 * np.sqrt(np.minimum(resolution(here, ~problems.held), 1e-3))
+    is_full = predicted > tols.FULL_GAIN * model.decrement
+    noise = tols.ROUNDING * np.abs(here.value)
+    noise += 2 * np.sqrt(np.minimum(resolution(here, ~problems.held), tols.MOST_BLUR))
     length = np.sqrt((u**2).sum(1))
     return _Plan(u, length, predicted, is_full, model.is_concave & is_full, noise)
 
@@ -100,17 +100,19 @@ def _follow_valley(
     """Take the step. Where it leaves a curved valley, the slope that it meets leads back."""
     point = problems.at(moved(here.x, path, model.step(plan.u)))
     is_corrected = np.zeros(len(plan.u), bool)
-    if (point.value - here.value >= 0.75 * plan.predicted).all():
+    if (point.value - here.value >= tols.GOOD_RATIO * plan.predicted).all():
         return _Arrival(point, is_corrected)
     slopes, bent = _slopes(problems, point, model, path), plan.u.copy()
     stiffness = np.abs(model.curvatures) + (100 * plan.predicted / plan.length**2)[:, None]
     # Keeping the best of several tries would climb the rounding errors, if they are all there is.
-    is_clear = (plan.predicted > 100 * plan.noise) & (model.decrement > faint_gain(here))
+    is_clear = plan.predicted > tols.CORRECTABLE * plan.noise
+    is_clear &= model.decrement > faint_gain(here)
     k = np.flatnonzero(is_clear & (point.value > -np.inf))
     for _ in range(_CORRECTIONS):
         correction = (slopes - model.slopes + model.curvatures * plan.u) / stiffness
         loss = plan.predicted - (point.value - here.value)
-        is_worth = (loss > 0.25 * plan.predicted) & ((correction * slopes).sum(1) > 0.2 * loss)
+        is_worth = loss > (1 - tols.GOOD_RATIO) * plan.predicted
+        is_worth &= (correction * slopes).sum(1) > tols.WORTH_CORRECTING * loss
         is_short = np.linalg.norm(correction, axis=1) < 0.5 * plan.length
         if not (k := k[(is_worth & is_short)[k]]).size:
             break
@@ -130,24 +132,26 @@ def _is_credible(
     gain, predicted, noise = arrival.point.value - here.value, plan.predicted, plan.noise
     trapezium = ((model.slopes + slopes) * plan.u).sum(1) / 2
     expected = np.where(arrival.is_corrected, predicted, trapezium)
-    slack = np.where(arrival.is_corrected, 0.8, 0.35) * predicted + noise
+    slack = np.where(arrival.is_corrected, tols.CORRECTED_SLACK, tols.SLACK) * predicted + noise
     agrees = np.abs(gain - expected) < slack
-    agrees &= (expected > 0.05 * predicted) & (expected < 2.5 * predicted)
+    agrees &= (expected > tols.LEAST_CREDIBLE * predicted) & (
+        expected < tols.MOST_CREDIBLE * predicted
+    )
     agrees &= (predicted > noise) | plan.is_newton
     # Where the value says nothing at all, a Newton step proves itself by killing the slope.
     left = model._replace(slopes=slopes).decrement
-    contracts = plan.is_newton & (left < 0.02 * model.decrement + 3 * noise**2)
+    contracts = plan.is_newton & (left < tols.CONTRACTION * model.decrement + 3 * noise**2)
     return agrees | (contracts & (np.abs(gain) < faint_gain(here) + 5 * noise))
 
 
 def _next_radius(
     radius: np.ndarray, plan: _Plan, gain: np.ndarray, is_accepted: np.ndarray
 ) -> np.ndarray:
-    ratio = np.where(plan.predicted < 10 * plan.noise, 1.0, gain / plan.predicted)
+    ratio = np.where(plan.predicted < tols.CLEAR_OF_NOISE * plan.noise, 1.0, gain / plan.predicted)
     present = np.where(np.isinf(radius), plan.length, radius)
-    kept = np.maximum(present, (ratio > 0.75) * 3 * plan.length)
+    kept = np.maximum(present, (ratio > tols.GOOD_RATIO) * 3 * plan.length)
     cut = np.where(is_accepted, 0.5, np.where(gain > -100 * plan.predicted, 0.3, 0.1))
-    return np.where(is_accepted & (ratio > 0.25), kept, cut * plan.length)
+    return np.where(is_accepted & (ratio > tols.POOR_RATIO), kept, cut * plan.length)
 
 
 def _slopes(problems: Batch, point: Point, model: Quadratic, path: Chart) -> np.ndarray:
@@ -162,21 +166,22 @@ def _within(model: Quadratic, radius: np.ndarray) -> np.ndarray:
     if ((model.curvatures > 0) & ((newton**2).sum(1) < radius**2)[:, None]).all():
         return newton
     # Negative curvature counts as positive, which steers clear of spikes, until the slope runs out.
-    is_saddle = (model.is_saddle & (model.decrement < 1e-2))[:, None]
+    is_saddle = (model.is_saddle & (model.decrement < tols.NEAR_SADDLE))[:, None]
     least = model.curvatures.min(1, keepdims=True)
     curvatures = np.where(is_saddle, model.curvatures - least, np.abs(model.curvatures))
     slopes, radius = model.slopes, radius[:, None]
     # Start where no single direction overshoots; Newton's method then rises to the root.
-    shift = np.maximum(np.abs(slopes) / radius - curvatures, 1e-100).max(1, keepdims=True)
-    for _ in range(20):
+    shift = np.maximum(np.abs(slopes) / radius - curvatures, tols.LEAST_CURVATURE).max(1)[:, None]
+    for _ in range(_SECULAR_STEPS):
         u = slopes / (curvatures + shift)
         length = np.linalg.norm(u, axis=1, keepdims=True)
-        too_long = length > 1.05 * radius
+        too_long = length > tols.OVER_RADIUS * radius
         if not too_long.any():
             break
         slope = ((u / length) ** 2 / (curvatures + shift)).sum(1, keepdims=True)
         shift = shift + np.where(too_long, (length / radius - 1) / slope, 0.0)
     # At a saddle the slope says nothing: spend what is left on the rising direction.
-    spare = np.where(is_saddle & (length < 0.9 * radius), np.sqrt(np.abs(radius**2 - length**2)), 0)
+    has_room = is_saddle & (length < tols.UNDER_RADIUS * radius)
+    spare = np.where(has_room, np.sqrt(np.abs(radius**2 - length**2)), 0)
     rising = np.arange(u.shape[1]) == model.curvatures.argmin(1)[:, None]
     return u + np.where(rising, np.copysign(spare, u), 0.0)

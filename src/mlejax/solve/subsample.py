@@ -11,14 +11,13 @@ import numpy as np
 
 from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Point
+from mlejax.solve import tolerances as tols
 from mlejax.solve.certificate import Certificate, stationary
 from mlejax.solve.newton import newton
 from mlejax.solve.problem import Batch, Settings
 from mlejax.solve.quadratic import diagonal
 
-_NEAR_ENOUGH = 0.06  # standard errors from the maximum, at which the exact Hessian is taken
-_MOST_GRADIENT_PASSES, _MOST_HESSIAN_PASSES = 12, 3
-_ERROR_BUDGET = 3e-6  # for the estimates, in standard errors
+_MOST_PILOT_STEPS, _MOST_GRADIENT_PASSES, _MOST_HESSIAN_PASSES = 10, 12, 3
 
 
 class Steered(NamedTuple):
@@ -30,7 +29,8 @@ class Steered(NamedTuple):
 def steer(whole: Batch, sample: Batch, share: float, x: np.ndarray, settings: Settings) -> Steered:
     """Go from `x`, which is near the maximum, using a `sample` that is this `share` of the rows."""
     size = x.shape[1]
-    rough = replace(settings, tol=0.2 * size, polish=False, max_iter=10, observe=None)
+    tol = tols.PILOT_CONVERGED * size
+    rough = replace(settings, tol=tol, polish=False, max_iter=_MOST_PILOT_STEPS, observe=None)
     pilot = newton(sample, sample.at(x), rough).point
     guide = stationary(sample, pilot, size)
     failure = Steered(None, 0, None)
@@ -65,7 +65,7 @@ def _is_like_sample(information: np.ndarray, root: np.ndarray) -> bool:
     """Whether the sample's covariance, ``root @ root.T``, is roughly right in every direction."""
     root = root[:, root.any(0)]
     ratios = np.linalg.eigvalsh(root.T @ information @ root)
-    return bool(((ratios > 0.2) & (ratios < 5)).all())
+    return bool(((ratios > 1 / tols.LIKE_SAMPLE) & (ratios < tols.LIKE_SAMPLE)).all())
 
 
 def _is_negligible(step: np.ndarray, change: np.ndarray, exact: Certificate, tol: float) -> bool:
@@ -73,8 +73,10 @@ def _is_negligible(step: np.ndarray, change: np.ndarray, exact: Certificate, tol
     covariance, free = exact.covariance, exact.free[0]
     shifts = diagonal(covariance @ change @ covariance)[0, free] / diagonal(covariance)[0, free]
     remainder = step @ change[0] @ exact.root[0] / 2
-    budget = min(_ERROR_BUDGET, tol**0.5)
-    return bool((np.abs(shifts) < 1e-4).all() and (np.abs(remainder) < budget).all())
+    budget = min(tols.STEERED_ERROR, tol**0.5)
+    return bool(
+        (np.abs(shifts) < tols.STEERED_VARIANCE).all() and (np.abs(remainder) < budget).all()
+    )
 
 
 def _is_plain(certificate: Certificate, problems: Batch) -> bool:
@@ -97,7 +99,7 @@ def _gradient_steps(
         slope = point.gradient[0] @ root
         if passes:
             contraction = float(np.linalg.norm(slope) / np.linalg.norm(before))
-        if point.value[0] == -np.inf or not contraction < 0.8:
+        if point.value[0] == -np.inf or not contraction < tols.SLOWEST_CONTRACTION:
             break
         if (curvature := step @ (before - slope)) > 0:
             turn = np.eye(len(root)) - np.outer(step, before - slope) / curvature
@@ -105,6 +107,6 @@ def _gradient_steps(
         step, before, best = inverse @ slope, slope, x
         x = x + root @ step
         settings.report(point.x, np.array([np.nan]), np.array([slope @ step]), "gradient")
-        if contraction * np.linalg.norm(step) < _NEAR_ENOUGH:
+        if contraction * np.linalg.norm(step) < tols.NEAR_ENOUGH:
             return x, passes + 1
     return best, passes
