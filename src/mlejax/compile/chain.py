@@ -1,8 +1,6 @@
 """From the parameters to the channels' coefficients, and derivatives back again."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,8 +37,7 @@ def affine(
 
     Usually the coefficients are only picked out of x, and then nothing is compiled for them.
     """
-    before_rows = form.before_rows
-    moving = before_rows.downstream(before_rows.inputs[:1])
+    before_rows, moving = form.before_rows, form.before_rows.moving
 
     def is_linear(op: Op) -> bool:
         count = sum(slot in moving for slot in op.inputs)
@@ -48,19 +45,14 @@ def affine(
 
     if len(before_rows.outputs) > form.row_inputs or not all(map(is_linear, before_rows.ops)):
         return None
-    if not all(
-        op.name in REARRANGEMENTS and moving.issuperset(op.inputs) for op in before_rows.ops
-    ):
+    if not all(op.name in REARRANGEMENTS and moving >= set(op.inputs) for op in before_rows.ops):
         offset, jacobian, _, _, _, *fixed = at_zero()
         return Affine(offset, unless_identity(jacobian), fixed)
-    ops = tuple(op._replace(apply=REARRANGEMENTS[op.name]) for op in before_rows.ops)
-    each = np.arange(before_rows.types[before_rows.inputs[0]].shape[0])
-    places, fixed = _linked(
-        form, channels, replace(before_rows, ops=ops)(each, *map(widen, tables)), np
-    )
-    return Affine(
-        0.0, None if np.array_equal(places, each) else 1.0 * (places[:, None] == each), fixed
-    )
+    on_host = before_rows.edited(lambda op: op._replace(apply=REARRANGEMENTS[op.name]))
+    each = np.arange(before_rows.size(before_rows.inputs[0]))
+    places, fixed = _split_row_inputs(form, channels, on_host(each, *map(widen, tables)), np)
+    is_identity = np.array_equal(places, each)  # found without forming a large matrix
+    return Affine(0.0, None if is_identity else 1.0 * (places[:, None] == each), fixed)
 
 
 def chain_rule(
@@ -75,7 +67,7 @@ def chain_rule(
 
     def before_rows(x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, list[Any]]]:
         results = form.before_rows(x, *map(widen, tables))
-        coefficients, fixed = _linked(form, channels, results, jnp)
+        coefficients, fixed = _split_row_inputs(form, channels, results, jnp)
         return coefficients, (share * sum(results[form.row_inputs :], jnp.zeros(())), fixed)
 
     def combined(x: jax.Array) -> jax.Array:
@@ -83,34 +75,27 @@ def chain_rule(
         return slopes @ coefficients + scalar
 
     def derivatives(mode: str) -> list[Any]:
-        inner, outer = (
-            {"r": jax.jacrev, "f": jax.jacfwd}[mode[0]],
-            {"r": jax.jacrev, "f": jax.jacfwd}[mode[1]],
-        )
-        return [
-            outer(lambda x: before_rows(x)[0])(x),
-            inner(combined)(x),
-            outer(inner(combined))(x),
-        ]
+        inner, outer = (jax.jacrev if letter == "r" else jax.jacfwd for letter in mode)
+        jacobian = outer(lambda x: before_rows(x)[0])(x)
+        return [jacobian, inner(combined)(x), outer(inner(combined))(x)]
 
-    jacobian, gradient, hessian = in_working_mode(
-        derivatives, ("rf", "ff", "rr"), partial(jax.make_jaxpr(combined), x)
-    )
+    plain = partial(jax.make_jaxpr(combined), x)
+    jacobian, gradient, hessian = in_working_mode(derivatives, ("rf", "ff", "rr"), plain)
     coefficients, (scalar, fixed) = before_rows(x)
     return [coefficients, jacobian, scalar, gradient, hessian, *fixed]
 
 
-def _linked(
+def _split_row_inputs(
     form: RowForm, channels: Channels, results: Sequence[Any], xp: Any
 ) -> tuple[Any, list[Any]]:
     """The coefficients and the fixed row inputs among the `results` of `before_rows`."""
     row_inputs = dict(zip(form.row.inputs[: form.row_inputs], results, strict=False))
 
-    def coefficients(source: Channel) -> Any:
-        link = row_inputs[source.link]
-        if source.lookup:
-            return xp.tile(link.ravel(), math.prod(channels.row.types[source.slot].shape))
-        return (link if source.design is None else xp.moveaxis(link, source.axis, -1)).ravel()
+    def coefficients(channel: Channel) -> jax.Array:
+        own = row_inputs[channel.row_input]
+        if channel.lookup:
+            return xp.tile(own.ravel(), channels.row.size(channel.slot))
+        return (own if channel.design is None else xp.moveaxis(own, channel.axis, -1)).ravel()
 
     fixed = [row_inputs[slot] for slot in channels.fixed if slot in row_inputs]
     return xp.concatenate(list(map(coefficients, channels.sources))), fixed

@@ -185,9 +185,8 @@ def _differenced(first: Callable[..., Any], x: Any, directions: Any) -> jax.Arra
             return (first(x + step * direction)[1] - first(x - step * direction)[1]) / (2 * step)
 
         size = jnp.abs(direction)
-        rough = _FIRST_DIFFERENCE * jnp.where(
-            size @ jnp.abs(x) > 0, size @ jnp.abs(x) / (size @ size), 1.0
-        )
+        along_x = size @ jnp.abs(x)
+        rough = _FIRST_DIFFERENCE * jnp.where(along_x > 0, along_x / (size @ size), 1.0)
         fitted = _DIFFERENCE / jnp.sqrt(jnp.abs(difference(rough) @ direction))
         return difference(jnp.where(fitted < 100 * rough, fitted, 100 * rough))
 

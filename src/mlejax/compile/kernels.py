@@ -1,6 +1,5 @@
 """A summand's compiled derivatives, and the measures of work that shape them."""
 
-import math
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from typing import Any
@@ -29,15 +28,14 @@ def operations(program: Program) -> float:
         else:
             inner = [flatten(body)[0] for body in bodies(op.params)]
         repeats = op.params.get("length", _ASSUMED_LOOP_LENGTH if op.name == "while" else 1)
-        sizes = (math.prod(program.types[slot].shape) for slot in op.outputs)
-        total += max(sizes, default=1) + repeats * sum(map(operations, inner))
+        largest = max(map(program.size, op.outputs), default=1)
+        total += largest + repeats * sum(map(operations, inner))
     return total
 
 
 def widest(program: Program) -> int:
     """The size of the largest array that `program` computes."""
-    slots = (slot for op in program.ops for slot in op.outputs)
-    return max((math.prod(program.types[slot].shape) for slot in slots), default=1)
+    return max((program.size(slot) for op in program.ops for slot in op.outputs), default=1)
 
 
 class Kernels:
@@ -74,13 +72,9 @@ class Kernels:
             trace = partial(
                 traced_derivatives, self.summand, kind, self.width, arguments, self.lanes
             )
-            key = self.key and (self.key, name)
-            self._made[name] = kernel(
-                key,
-                trace,
-                Style(absorb_zeros, self.fast_on, self.options),
-                packed_lanes if self.lanes else packed,
-            )
+            style = Style(absorb_zeros, self.fast_on, self.options)
+            combine = packed_lanes if self.lanes else packed
+            self._made[name] = kernel(self.key and (self.key, name), trace, style, combine)
             self._has_hessian |= kind == Kind.HESSIAN
         return self._made[name](x, basis, *arrays)
 

@@ -1,6 +1,5 @@
 """Edits to a program that has already been differentiated."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,8 +26,7 @@ def with_absorbing_zeros(program: Program) -> Program:
                 return op
             return op._replace(apply=partial(_ABSORBING[op.name], op.apply))
 
-        ops = [absorbing(op) if op.name in _ABSORBING else op for op in inner.ops]
-        return replace(inner, ops=tuple(ops))
+        return inner.edited(lambda op: absorbing(op) if op.name in _ABSORBING else op)
 
     return edit_everywhere(program, edit)
 
@@ -71,7 +69,7 @@ def with_fast_functions(program: Program, platform: str) -> Program:
                 return op
             return op._replace(apply=table[name], params={}, inputs=inputs)
 
-        return replace(inner, ops=tuple(map(swapped, inner.ops)))
+        return inner.edited(swapped)
 
     return edit_everywhere(program, edit)
 

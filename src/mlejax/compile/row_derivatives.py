@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Container, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -58,27 +57,22 @@ def prepared_row(row: Program, moving: Collection[int], by_row: Container[int]) 
     def factors(slot: int) -> tuple[tuple[int, ...], int]:
         """Split data over or times a parameter, whose logs are needed once and once a step."""
         op = row.producers.get(slot)
-        if (
-            op
-            and op.name in ("mul", "div")
-            and all((s in reached) != (s in by_row) for s in op.inputs)
-        ):
+        if op is None or op.name not in ("mul", "div"):
+            return (slot,), 0
+        if all((s in reached) != (s in by_row) for s in op.inputs):
             return op.inputs, 1 if op.name == "mul" else -1
         return (slot,), 0
 
     def edited(op: Op) -> Op:
-        is_power = (
-            op.name == "pow"
-            and op.inputs[1] in reached
-            and row.types[op.inputs[1]].dtype.kind == "f"
-        )
+        is_power = op.name == "pow" and op.inputs[1] in reached
+        is_power = is_power and row.types[op.inputs[1]].dtype.kind == "f"
         if op.name != "log" and not is_power:
             return op
         parts, sign = factors(op.inputs[0])
         apply = _power if is_power else _log
         return op._replace(apply=apply, params={"sign": sign}, inputs=(*op.inputs[1:], *parts))
 
-    return with_selects(replace(row, ops=tuple(map(edited, row.ops))), moving)
+    return with_selects(row.edited(edited), moving)
 
 
 def _log(*factors: Any, sign: int) -> jax.Array:
@@ -99,11 +93,11 @@ def with_selects(program: Program, moving: Collection[int]) -> Program:
     def edited(op: Op) -> Op:
         if op.name not in ("gather", "own_row_lookup") or op.inputs[0] not in reached:
             return op
-        if math.prod(program.types[op.inputs[0]].shape) > LARGEST_UNROLLED:
+        if program.size(op.inputs[0]) > LARGEST_UNROLLED:
             return op
         return op._replace(apply=partial(_selected, op.apply))
 
-    return replace(program, ops=tuple(map(edited, program.ops)))
+    return program.edited(edited)
 
 
 def positions(lookup: Callable[..., Any], shape: tuple[int, ...], index: Any) -> Any:

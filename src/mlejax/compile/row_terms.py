@@ -24,16 +24,16 @@ RowTerm = Callable[[Sequence[Any], Sequence[Any]], jax.Array]  # (row_inputs, on
 def channel_derivatives(channels: Channels, kind: Kind) -> Program:
     count, types = len(channels.sources), channels.row.types
     row = prepared_row(channels.row, channels.row.inputs[:count], ())
-    shapes = [types[source.slot].shape for source in channels.sources]
+    shapes = [types[channel.slot].shape for channel in channels.sources]
 
     def term(vector: jax.Array, *others: Any) -> jax.Array:
         parts = jnp.split(vector, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
         results = row(*map(jnp.reshape, parts, shapes), *others)
         return sum((result.sum() for result in results), jnp.zeros(()))
 
-    if any(types[source.link].dtype != np.float64 for source in channels.sources):
+    if any(types[channel.row_input].dtype != np.float64 for channel in channels.sources):
         raise TooLarge
-    others = [types[slot].abstract() for slot in row.inputs[count:]]
+    others = [types[slot].abstract() for slot in channels.others]
     return scalar_derivatives(term, channels.count, others, kind)
 
 
@@ -48,8 +48,7 @@ def cheapest_row_term(form: RowForm, size: int) -> RowTerm:
             return partial(
                 _by_channels, form, channels, channel_derivatives(channels, Kind.HESSIAN)
             )
-    plain = replace(form, row=prepared_row(form.row, form.moving_inputs, form.row_axes))
-    return lambda row_inputs, values: plain.row_terms(row_inputs, values).sum()
+    return replace(form, row=prepared_row(form.row, form.moving_inputs, form.row_axes)).row_term
 
 
 def _by_channels(
@@ -61,10 +60,8 @@ def _by_channels(
 ) -> jax.Array:
     """The term's Taylor series in the channels, which has its value and first two derivatives."""
     row, count = form.row, channels.count
-    shapes = [row.types[slot].shape for slot in row.inputs[form.row_inputs :]]
-    given = [*row_inputs, *map(jnp.reshape, values, shapes)]
     wanted = row.section(row.inputs, channels.row.inputs)
-    found = with_selects(wanted, form.moving_inputs)(*given)
+    found = with_selects(wanted, form.moving_inputs)(*row_inputs, *form.shaped(values))
     value, *rest = derivatives(*(e for a in found for e in elements(jax.lax.stop_gradient(a), 0)))
     shifts = [e for a in found[: len(channels.sources)] for e in elements(_shift(a), 0)]
     for slope, shift in zip(rest, shifts, strict=False):

@@ -98,9 +98,8 @@ def unrolled(program: Program, constants: Mapping[int, np.ndarray]) -> Program:
     slots: dict[int, Any] = {}
     inputs = []
     for slot, value in {**program.literals, **constants}.items():
-        slots[slot] = _each(
-            partial(graph.number, dtype=program.types[slot].dtype), np.asarray(value)
-        )
+        number = partial(graph.number, dtype=program.types[slot].dtype)
+        slots[slot] = _each(number, np.asarray(value))
     for slot in program.inputs:
         shape, dtype = program.types[slot]
         if slot in constants:
@@ -118,16 +117,13 @@ def unrolled(program: Program, constants: Mapping[int, np.ndarray]) -> Program:
         slots.update(zip(op.outputs, map(np.asarray, results), strict=True))
         if len(graph.ops) > _MOST_OPERATIONS:
             raise TooLarge
-    return graph.program(
-        inputs, [slot for out in program.outputs for slot in slots[out].ravel().tolist()]
-    )
+    outputs = [slot for out in program.outputs for slot in np.ravel(slots[out]).tolist()]
+    return graph.program(inputs, outputs)
 
 
 def _each(function: Callable[..., int], *arrays: np.ndarray) -> np.ndarray:
     arrays = np.broadcast_arrays(*arrays)
-    found = [
-        function(*elements) for elements in zip(*(a.ravel().tolist() for a in arrays), strict=True)
-    ]
+    found = list(map(function, *(array.ravel().tolist() for array in arrays)))
     return np.array(found, int).reshape(arrays[0].shape)
 
 
@@ -148,17 +144,13 @@ class _Graph(Builder):
         elif op.name in ELEMENTWISE:
             return [_each(lambda *slots: self.elementwise(op, slots, dtype), *operands)]
         elif op.name == "iota":
-            return [
-                _each(partial(self.number, dtype=dtype), np.indices(shape)[op.params["dimension"]])
-            ]
+            counts = np.indices(shape)[op.params["dimension"]]
+            return [_each(partial(self.number, dtype=dtype), counts)]
         elif op.name in _REDUCTIONS:
             axes = op.params["axes"]
             terms = np.moveaxis(operands[0], axes, range(len(axes))).reshape(-1, *shape)
             return [reduce(partial(_each, partial(self.binary, _REDUCTIONS[op.name])), terms)]
-        elif (
-            op.name == "dot_general"
-            and len({program.types[s].dtype for s in op.inputs} | {dtype}) == 1
-        ):
+        elif op.name == "dot_general" and all(program.types[s].dtype == dtype for s in op.inputs):
             return [self.dot(*operands, *op.params["dimension_numbers"]).reshape(shape)]
         return self.opaque(op, operands, [program.types[slot] for slot in op.outputs])
 
@@ -168,11 +160,8 @@ class _Graph(Builder):
             sizes = [math.prod(x.shape[axis] for axis in axes[side]) for axes in (summed, batched)]
             return np.moveaxis(x, first, range(len(first))).reshape(*sizes, -1)
 
-        products = _each(
-            partial(self.binary, "mul"),
-            arranged(left, 0)[..., None],
-            arranged(right, 1)[..., None, :],
-        )
+        multiply = partial(self.binary, "mul")
+        products = _each(multiply, arranged(left, 0)[..., None], arranged(right, 1)[..., None, :])
         return np.asarray(reduce(partial(_each, partial(self.binary, "add")), products))
 
     def binary(self, name: str, a: int, b: int) -> int:
@@ -218,11 +207,8 @@ class _Graph(Builder):
             params={**op.params, "packing": shapes},
             inputs=inputs,
         )
-        slots = iter(
-            self.add(
-                packed, [Type((), dtype) for shape, dtype in results for _ in np.ndindex(shape)]
-            )
-        )
+        scalars = [Type((), dtype) for shape, dtype in results for _ in np.ndindex(shape)]
+        slots = iter(self.add(packed, scalars))
         return [_each(lambda _: next(slots), np.empty(shape)) for shape, _ in results]
 
 
@@ -259,8 +245,7 @@ def on_columns(program: Program, *values: Any) -> list[Any]:
             apply=lambda *xs, **params: op.apply(*jnp.broadcast_arrays(*xs), **params)
         )
 
-    ops = tuple(map(broadcasting, program.ops))
-    return Program(program.inputs, ops, program.outputs, program.types, program.literals)(*values)
+    return program.edited(broadcasting)(*values)
 
 
 def elements(array: Any, batch_axes: int) -> list[Any]:

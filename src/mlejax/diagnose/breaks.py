@@ -22,7 +22,7 @@ def probe_breaks(case: Case) -> None:
     if (i := np.flatnonzero(_may_be_rough(case))).size:
         found = roughness(case.problems[i], take(case.solution, i), ~case.certificate.is_regular[i])
         if (k := np.flatnonzero(found.edge.any(1))).size:
-            _close_poles_at_edges(case, i[k], take(found, k))
+            _close_poles(case, i[k], found.edge[k], found.gap[k], found.edge[k] != 0)
         if (k := np.flatnonzero(found.is_rough.any(1) & case.is_open[i])).size:
             _settle(case, i[k], take(found, k))
     _close_poles_at_bounds(case, case.is_stuck)
@@ -40,18 +40,13 @@ def _may_be_rough(case: Case) -> np.ndarray:
 def _close_poles_at_bounds(case: Case, wanted: np.ndarray, among: np.ndarray | bool = True) -> None:
     if (i := np.flatnonzero(wanted & case.is_open)).size:
         no_edge, allowed = np.zeros(case.held[i].shape), np.broadcast_to(among, case.held.shape)[i]
-        _close_poles(case, i, _poles(case, i, no_edge, no_edge) * allowed)
+        _close_poles(case, i, no_edge, no_edge, allowed)
 
 
-def _close_poles_at_edges(case: Case, i: np.ndarray, found: Roughness) -> None:
-    _close_poles(case, i, _poles(case, i, found.edge, found.gap) * (found.edge != 0))
-
-
-def _poles(case: Case, i: np.ndarray, edge: np.ndarray, gap: np.ndarray) -> np.ndarray:
-    return poles(case.problems[i].holding(case.held[i]), take(case.point, i), edge, gap)
-
-
-def _close_poles(case: Case, i: np.ndarray, sides: np.ndarray) -> None:
+def _close_poles(
+    case: Case, i: np.ndarray, edge: np.ndarray, gap: np.ndarray, allowed: np.ndarray
+) -> None:
+    sides = allowed * poles(case.problems[i].holding(case.held[i]), take(case.point, i), edge, gap)
     case.close(i[sides.any(1)], sides[sides.any(1)], Cause.POLE)
 
 
@@ -63,7 +58,7 @@ def _settle(case: Case, i: np.ndarray, found: Roughness) -> None:
     best = evolve(problems, case.point.x[i], case.point.value[i], found.reach, evaluations, rng)
     put(case.point, i, problems.at(best.x))
     found = roughness(problems, take(case.solution, i), np.ones(len(i), bool))
-    _close_poles_at_edges(case, i, found)
+    _close_poles(case, i, found.edge, found.gap, found.edge != 0)
     if (is_smooth := ~found.is_rough.any(1)).any():
         case.resume(i[is_smooth], best.x[is_smooth])
     if (k := np.flatnonzero(case.is_open[i])).size:

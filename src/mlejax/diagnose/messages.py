@@ -63,12 +63,8 @@ def _placed(finding: _Finding) -> str:
 
 def _heading(finding: _Finding) -> str:
     ways = ["rises" if sign > 0 else "falls" for sign in finding.signs]
-    return listing(
-        [
-            f"{n} {way} (now {v:.7g})"
-            for n, way, v in zip(finding.names, ways, finding.values, strict=True)
-        ]
-    )
+    each = zip(finding.names, ways, finding.values, strict=True)
+    return listing([f"{name} {way} (now {value:.7g})" for name, way, value in each])
 
 
 def _diverging(finding: _Finding) -> str:
@@ -89,12 +85,8 @@ def _diverging(finding: _Finding) -> str:
 
 def _bound(finding: _Finding) -> str:
     sides = ["upper" if sign > 0 else "lower" for sign in finding.signs]
-    places = [
-        f"{name} is on its {side} bound{_bound_place(value, limit)}"
-        for name, side, value, limit in zip(
-            finding.names, sides, finding.values, finding.limits, strict=True
-        )
-    ]
+    each = zip(finding.names, sides, map(_bound_place, finding.values, finding.limits), strict=True)
+    places = [f"{name} is on its {side} bound{place}" for name, side, place in each]
     return (
         f"{listing(places)}. The likelihood is highest there, so a standard error does not apply, "
         'and the other errors take it as known. Use confint(method="profile") for an interval, '

@@ -60,7 +60,5 @@ def _heading(
     to_bound = np.where(below < above, -1.0, 1.0)
     side = np.where(is_blurred[:, None], to_bound, np.sign(point.gradient))
     to_edge = np.maximum(gap, tols.EPSILON * np.abs(point.x))
-    return (
-        np.where(edge != 0, edge, side),
-        np.where(edge != 0, to_edge, np.where(side < 0, below, above)),
-    )
+    to_pole = np.where(edge != 0, to_edge, np.where(side < 0, below, above))
+    return np.where(edge != 0, edge, side), to_pole

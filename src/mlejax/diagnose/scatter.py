@@ -64,9 +64,8 @@ def _correlated(covariance: np.ndarray, draws: np.ndarray) -> np.ndarray:
 def _donors(problems: Batch, is_live: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """For each coordinate, a live one with the same bounds to take a value from, or -1."""
     own = np.arange(len(is_live))
-    is_alike = (problems.lower == problems.lower[:, None]) & (
-        problems.upper == problems.upper[:, None]
-    )
+    lower, upper = problems.lower, problems.upper
+    is_alike = (lower == lower[:, None]) & (upper == upper[:, None])
     # Similar parameters tend to be declared at a regular distance from each other.
     distance = np.abs(np.abs(own - own[:, None]) - rng.integers(1, 1 + max(1, len(own) // 2)))
     cost = np.where(is_alike & is_live, distance + 0.5 * rng.random(distance.shape), np.inf)

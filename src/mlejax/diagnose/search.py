@@ -59,9 +59,8 @@ def search(
     With no `count`, the number follows from the cost, and is zero if the function looks concave.
     """
     context = replace(context, settings=replace(context.settings, observe=None))
-    draw = partial(
-        scatter, problems, start=start, context=context, rng=np.random.default_rng(context.seed)
-    )
+    rng = np.random.default_rng(context.seed)
+    draw = partial(scatter, problems, start=start, context=context, rng=rng)
     budget = count or _automatic_budget(problems, first, context, partial(draw, first))
     if not budget:
         return first, []
@@ -113,9 +112,8 @@ def settle(
     context = replace(context, settings=replace(context.settings, observe=None))
     x = np.array([rival.x for rival in sorted(rivals, key=lambda rival: -rival.value)[:3]])
     peaks = _peak(Standing.LOWER, first, Cause.NONE)
-    best = _contest(
-        problems, first, start, _climb(problems, first, start, x, context), context, peaks
-    )
+    solutions = _climb(problems, first, start, x, context)
+    best = _contest(problems, first, start, solutions, context, peaks)
     return best, _rivals(best, peaks)
 
 
@@ -149,9 +147,8 @@ def _is_concave_by_parts(problems: Batch, point: Point, scaled: np.ndarray) -> b
     pull = point.gradient * path.bend
     is_fine = diagonal(point.information) * path.rate >= pull
     # A dispersion levels off towards zero. With many rows, it is enough that it rises from there.
-    is_fine |= (
-        (pull > 0) & (problems.objective.rows >= _MANY_ROWS * len(is_scale)) & (others.size > 0)
-    )
+    has_many_rows = problems.objective.rows >= _MANY_ROWS * len(is_scale)
+    is_fine |= (pull > 0) & has_many_rows & (others.size > 0)
     return bool(is_fine[:, is_scale].all()) and _are_definite(scaled[:, others[:, None], others])
 
 

@@ -16,9 +16,8 @@ def suspects(problems: Batch, point: Point, certificate: Certificate) -> np.ndar
     model = certificate.model
     is_flat = model.is_null | (model.curvatures <= 0)
     # With these curvatures the flat directions have zero length, and do not blur the rest.
-    curved = certificate._replace(
-        model=model._replace(curvatures=np.where(is_flat, np.inf, model.curvatures))
-    )
+    curvatures = np.where(is_flat, np.inf, model.curvatures)
+    curved = certificate._replace(model=model._replace(curvatures=curvatures))
     step = curved.model.step(curved.model.newton)
     change = np.nan_to_num(departure(problems, point, curved, step).information, posinf=0, neginf=0)
     amounts, turns = np.linalg.eigh(change + is_flat[:, None] * np.eye(step.shape[1]))

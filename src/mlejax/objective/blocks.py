@@ -23,7 +23,7 @@ def row_parts(
 ) -> Parts:
     results = form.before_rows(x, *map(widen, tables))
     row_inputs, scalars = results[: form.row_inputs], results[form.row_inputs :]
-    terms = jax.vmap(lambda *values: form.row_terms(row_inputs, values).sum())(*columns)
+    terms = jax.vmap(lambda *values: form.row_term(row_inputs, values))(*columns)
     return Parts(terms, weights, sum(scalars, jnp.zeros(())))
 
 
@@ -36,7 +36,7 @@ def _block_parts(
     block: Block,
     share: Any,
 ) -> Parts:
-    columns, weights = opened(block, size)
+    columns, weights, _ = opened(block, size)
     terms, _, scalar = row_parts(form, x, tables, columns, weights)
     watched = [column for column, check in zip(columns, checked, strict=True) if check]
     # Every block holds the scalars in proportion to its rows.
@@ -61,10 +61,9 @@ def row_key(likelihood: Likelihood, *details: Any) -> Any:
     """A key for code made from the row form. It does not involve the number of rows."""
     form = likelihood.rows
     assert form is not None
-    axes = tuple(axis for _, axis in form.columns)
-    return (
-        None if likelihood.has_own_rules else (form.before_rows.key, form.row.key, axes, *details)
-    )
+    if likelihood.has_own_rules:
+        return None
+    return form.before_rows.key, form.row.key, tuple(axis for _, axis in form.columns), *details
 
 
 class BlockObjective(Objective):
@@ -123,6 +122,5 @@ class BlockObjective(Objective):
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
         for block in self.feed.blocks():
-            yield np.asarray(self.on_block(Kind.TERMS, False, x, None, block))[
-                block.span[1] : block.span[2]
-            ]
+            terms = np.asarray(self.on_block(Kind.TERMS, False, x, None, block))
+            yield terms[block.span[1] : block.span[2]]

@@ -9,13 +9,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.compile.derivatives import Kind
 from mlejax.compile.designs import (
     TILE,
@@ -31,7 +31,7 @@ from mlejax.compile.row_derivatives import pairs, positions
 from mlejax.compile.unrolling import elements, on_columns
 from mlejax.objective.blocks import nan_flags
 from mlejax.objective.devices import window_span
-from mlejax.objective.feeds import Block, opened
+from mlejax.objective.feeds import Block, Rows, opened
 from mlejax.trace.channels import Channels
 from mlejax.trace.program import Program
 from mlejax.trace.rows import RowForm
@@ -53,37 +53,44 @@ class Pass:
     size: int  # of a block
 
     @cached_property
-    def slots(self) -> tuple[int, ...]:
-        """Of the columns, in the row program."""
-        return self.form.row.inputs[self.form.row_inputs :]
-
-    @cached_property
     def matrices(self) -> list[int | None]:
         """For each channel, the column that is its design matrix as it stands, if any."""
-        owners = self.channels.owners
+        slots = self.form.column_slots
         return [
-            self.slots.index(s.design) if s.design in self.slots and not s.lookup else None
-            for s in owners
+            slots.index(c.design) if c.design in slots and not c.lookup else None
+            for c in self.channels.owners
         ]
 
     @cached_property
     def has_plain_designs(self) -> bool:
         """Whether each channel is a scalar or one of `matrices` times its coefficients."""
         owners = zip(self.channels.owners, self.matrices, strict=True)
-        return all(source.design is None or at is not None for source, at in owners)
+        return all(channel.design is None or at is not None for channel, at in owners)
 
     @cached_property
     def tile(self) -> int:
         """The rows that a CPU takes at once: all of a block, if a tile's sums would outweigh it."""
-        width = sum(math.prod(self.form.row.types[slot].shape) for slot in self.slots)
+        width = sum(map(self.form.row.size, self.form.column_slots))
         values = _TILE_VALUES * (2 if self.kind == Kind.HESSIAN else 1)
         tile = 2 ** int(math.log2(max(min(values / width, self.size / 16, 4096), 256)))
         return self.size if self.size % tile or self.channels.edges[-1] > tile / 4 else tile
 
     @cached_property
-    def read(self) -> list[int]:
-        """The columns that the row program reads other than through a design."""
-        return [i for i, slot in enumerate(self.slots) if slot in self.channels.row.inputs]
+    def unread(self) -> set[int]:
+        """The columns that reach the row program only as `matrices`."""
+        slots, read = self.form.column_slots, self.channels.row.inputs
+        return {at for at in self.matrices if at is not None and slots[at] not in read}
+
+    def without_matrices(self, block: Block) -> Block:
+        """`block` for a kernel that is given the linear predictors."""
+        columns = (None if i in self.unread else c for i, c in enumerate(block.columns))
+        return block._replace(columns=tuple(columns))
+
+    def other_inputs(self, fixed_inputs: Sequence[Array], columns: Sequence[Array]) -> list[Array]:
+        """What `row` takes after the channels."""
+        given = dict(zip(self.channels.fixed, [*fixed_inputs, *columns], strict=True))
+        by_row = self.form.row_axes
+        return [e for slot in self.channels.others for e in elements(given[slot], slot in by_row)]
 
 
 def suits_blas(plan: Pass, columns: Sequence[np.ndarray]) -> bool:
@@ -99,38 +106,26 @@ def suits_blas(plan: Pass, columns: Sequence[np.ndarray]) -> bool:
 
 
 def row_results(
-    plan: Pass,
-    values: Sequence[Any],
-    given: dict[int, Any],
-    weights: jax.Array,
-    has_zeros: bool,
-) -> tuple[Any, list[Any], list[Any]]:
+    plan: Pass, values: Sequence[Array], fixed_inputs: Sequence[Array], rows: Rows
+) -> tuple[jax.Array, list[jax.Array], list[jax.Array]]:
     """The rows' terms, slopes and entries of the matrix; and NaN in the first for bad data."""
-    channels, count = plan.channels, len(values)
-    others = channels.row.inputs[len(channels.sources) :]
-    inputs = [e for slot in others for e in elements(given[slot], slot in plan.form.row_axes)]
+    count, inputs = len(values), plan.other_inputs(fixed_inputs, rows.columns)
     skipped = plan.kind == Kind.SLOPE  # the term, and whatever only it needs
-    run = partial(on_columns, plan.row.section(plan.row.inputs, plan.row.outputs[skipped:]))
-    results = [
-        jnp.broadcast_to(r, (plan.size,)) for r in [*[0.0] * skipped, *run(*values, *inputs)]
-    ]
-    if has_zeros:
-        results = [jnp.where(weights != 0, result, 0.0) for result in results]
+    program = plan.row.section(plan.row.inputs, plan.row.outputs[skipped:])
+    found = on_columns(program, *values, *inputs)
+    results = [jnp.broadcast_to(r, (plan.size,)) for r in ([0.0, *found] if skipped else found)]
+    if rows.is_weighted:
+        results = [jnp.where(rows.weights != 0, result, 0.0) for result in results]
     term, slopes, entries = results[0], results[1 : 1 + count], results[1 + count :]
     if plan.kind in (Kind.OUTER, Kind.OUTER_SQUARED):
-        scale = weights if plan.kind == Kind.OUTER_SQUARED else 1.0
+        scale = rows.weights if plan.kind == Kind.OUTER_SQUARED else 1.0
         entries = [scale * slopes[i] * slopes[j] for i, j in pairs(count)]
     # A predictor is not finite wherever its row of X is not, so X needs no look of its own.
-    watched = [
-        v
-        for v, at in zip(values, plan.matrices, strict=True)
-        if at is not None and plan.checked[at]
-    ]
-    for i, slot in enumerate(plan.slots):
-        if plan.checked[i] and i not in plan.matrices:
-            watched.append(given[slot])
+    predictors = zip(values, plan.matrices, strict=True)
+    watched = [value for value, at in predictors if at is not None and plan.checked[at]]
+    watched += [c for i, c in enumerate(rows.columns) if plan.checked[i] and i not in plan.matrices]
     for flags in map(nan_flags, watched):
-        term += flags.reshape(plan.size, -1).sum(1) if jnp.ndim(flags) > 1 else flags
+        term += jnp.reshape(flags, (plan.size, -1)).sum(1) if jnp.ndim(flags) > 1 else flags
     return term, slopes, entries
 
 
@@ -166,16 +161,14 @@ def _tile_sums(
     block: Block,
     offset: Any,
 ) -> list[Any]:
-    columns, weights = opened(block, plan.size, offset)
-    given = dict(zip(plan.channels.fixed, [*fixed_inputs, *columns], strict=True))
-    designs, values = _designs(plan, coefficients, fixed_inputs, columns)
-    term, slopes, entries = row_results(plan, values, given, weights, block.weights is not None)
-    results = [0.0 if plan.kind == Kind.SLOPE else total(term, weights, on_cpu)]
-    results += [
-        projected(d, slope, weights, on_cpu) for d, slope in zip(designs, slopes, strict=True)
-    ]
+    rows = opened(block, plan.size, offset)
+    designs, values = _designs(plan, coefficients, fixed_inputs, rows.columns)
+    term, slopes, entries = row_results(plan, values, fixed_inputs, rows)
+    results = [0.0 if plan.kind == Kind.SLOPE else total(term, rows.weights, on_cpu)]
+    for design, slope in zip(designs, slopes, strict=True):
+        results.append(projected(design, slope, rows.weights, on_cpu))
     for (i, j), entry in zip(pairs(len(designs)), entries, strict=False):
-        results.append(crossed(designs[i], designs[j], entry, weights, on_cpu))
+        results.append(crossed(designs[i], designs[j], entry, rows.weights, on_cpu))
     return results
 
 
@@ -184,18 +177,17 @@ def _designs(
 ) -> tuple[list[Design], list[Any]]:
     """Each channel's design and its values in the block."""
     channels, types = plan.channels, plan.channels.row.types
-    shapes = [types[slot].shape for slot in plan.slots]
-    in_row = jax.vmap(lambda *row: channels.designs(*fixed_inputs, *map(jnp.reshape, row, shapes)))
+    in_row = jax.vmap(lambda *row: channels.designs(*fixed_inputs, *plan.form.shaped(row)))
     arrays, own = iter(in_row(*columns)), iter(jnp.split(coefficients, channels.edges[1:-1]))
     designs, values = [], []
-    for source in channels.sources:
-        count, table = math.prod(types[source.slot].shape), types[source.link].shape
+    for channel in channels.sources:
+        count, table = channels.row.size(channel.slot), types[channel.row_input].shape
         parts = [next(own) for _ in range(count)]
-        if source.design is None:
+        if channel.design is None:
             designs += [Design(1)] * count
             values += [part[0] for part in parts]
-        elif source.lookup:
-            find = partial(positions, partial(source.lookup.apply, **source.lookup.params), table)
+        elif channel.lookup:
+            find = partial(positions, partial(channel.lookup.apply, **channel.lookup.params), table)
             found = jax.vmap(find)(next(arrays)).reshape(-1, count)
             for at, part in zip(jnp.unstack(found, axis=1), parts, strict=True):
                 designs.append(lookup_design(len(part), at.astype(int)))
@@ -211,14 +203,13 @@ def weighted_rows(
     plan: Pass, values: Sequence[Any], fixed_inputs: Sequence[Any], block: Block
 ) -> list[Any]:
     """The compiled middle of `blas_sums`. Whatever meets no matrix is summed here."""
-    columns, weights = opened(block, plan.size)
-    given = dict(zip(plan.channels.fixed, [*fixed_inputs, *columns], strict=True))
-    term, slopes, entries = row_results(plan, values, given, weights, block.weights is not None)
+    rows = opened(block, plan.size)
+    term, slopes, entries = row_results(plan, values, fixed_inputs, rows)
     owners = [(i,) for i in range(len(values))] + pairs(len(values))
-    results = [0.0 if plan.kind == Kind.SLOPE else weights @ term]
+    results = [0.0 if plan.kind == Kind.SLOPE else rows.weights @ term]
     for channels, result in zip(owners, [*slopes, *entries], strict=False):
         is_scalar = all(plan.matrices[i] is None for i in channels)
-        results.append(weights @ result if is_scalar else weights * result)
+        results.append(rows.weights @ result if is_scalar else rows.weights * result)
     return results
 
 
@@ -232,25 +223,21 @@ def blas_sums(
     """`rows` is `weighted_rows`, compiled."""
     used = min(plan.size, -(-block.span[2] // TILE) * TILE)  # the rest is padding
     own = {
-        at: np.asarray(block.columns[at][:used], float).reshape(used, -1)
+        at: np.asarray(np.asarray(block.columns[at])[:used], float).reshape(used, -1)
         for at in set(plan.matrices)
         if at is not None
     }
     matrices = [None if at is None else own[at] for at in plan.matrices]
-    parts = [coefficients[a:b] for a, b in pairwise(plan.channels.edges)]
+    parts = [coefficients[span] for span in plan.channels.spans]
     values = [
         part[0] if matrix is None else matrix @ part
         for matrix, part in zip(matrices, parts, strict=True)
     ]
     if used < plan.size:
         values = [np.append(v, np.full(plan.size - used, v[-1])) if v.ndim else v for v in values]
-    columns = tuple(
-        None if i in own and i not in plan.read else c for i, c in enumerate(block.columns)
-    )
-    value, *found = map(np.asarray, rows(values, fixed_inputs, block._replace(columns=columns)))
-    sides = [(matrix, None) for matrix in matrices] + [
-        (matrices[i], matrices[j]) for i, j in pairs(len(parts))
-    ]
+    value, *found = map(np.asarray, rows(values, fixed_inputs, plan.without_matrices(block)))
+    sides: list[tuple[np.ndarray | None, ...]] = [(matrix, None) for matrix in matrices]
+    sides += [(matrices[i], matrices[j]) for i, j in pairs(len(parts))]
     products = (
         host_crossed(a, b, result[:used] if result.ndim else result).ravel()
         for (a, b), result in zip(sides, found, strict=False)

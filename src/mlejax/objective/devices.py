@@ -4,20 +4,23 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from itertools import cycle
 from typing import Any
 
 import jax
 import numpy as np
 
-from mlejax.objective.feeds import Block, Feed, HostFeed, host_block, spread_rows
+from mlejax.arrays import Array
+from mlejax.objective.feeds import Block, BlockSum, Feed, HostFeed, host_block, spread_rows
 from mlejax.trace import jax_internals
 
 _BLOCK_BYTES = 2**27  # a kernel's temporaries are a few times this
 _UPLOADS = 8  # at once: one thread cannot fill the bus
 _UNLIMITED = 10_000  # calls in flight, where their data is on the device anyway
 _RESIDENT_SHARE = 0.7  # of a device's free memory
+
+Piece = tuple[tuple[jax.Array, ...], jax.Array | None]  # the columns and weights on one device
 
 
 def default_devices(arrays: Sequence[Any]) -> list[Any]:
@@ -38,10 +41,11 @@ def device_feed(
 ) -> Feed:
     """Data that is on the local `devices` stays where it is; other data is sent there in pieces."""
     largest = max(columns, key=np.size)
-    is_there = isinstance(largest, jax.Array) and largest.sharding.addressable_devices <= set(
-        devices
-    )
-    if is_there and (pieces := _row_shards(largest, [*columns, weights])):
+    if (
+        isinstance(largest, jax.Array)
+        and largest.sharding.addressable_devices <= set(devices)
+        and (pieces := _row_shards(largest, columns, weights))
+    ):
         return ResidentFeed(pieces)
     block_rows = _block_rows(-(-count // len(devices)), columns)
     return UploadFeed([np.asarray(column) for column in columns], weights, devices, block_rows)
@@ -49,35 +53,27 @@ def device_feed(
 
 def _block_rows(count: int, columns: Sequence[Any]) -> int:
     row_bytes = 8 * sum(column.size // len(column) for column in columns)
-    return 2 ** int(
-        np.clip(np.ceil(np.log2(count)), 10, np.log2(max(_BLOCK_BYTES // row_bytes, 2**10)))
-    )
+    most = np.log2(max(_BLOCK_BYTES // row_bytes, 2**10))
+    return 2 ** int(np.clip(np.ceil(np.log2(count)), 10, most))
 
 
-def _row_shards(leader: jax.Array, arrays: Sequence[Any]) -> list[list[Any]]:
-    """For each local shard of `leader`, the same rows of all `arrays`, on the same device."""
-    shards = sorted(
-        (s for s in leader.addressable_shards if s.replica_id == 0),
-        key=lambda s: s.index[0].start or 0,
-    )
+def _row_shards(
+    leader: jax.Array, columns: Sequence[Array], weights: np.ndarray | None
+) -> list[Piece]:
+    """For each local shard of `leader`, the same rows of all the arrays, on the same device."""
+    shards = [shard for shard in leader.addressable_shards if shard.replica_id == 0]
+    shards.sort(key=lambda shard: shard.index[0].start or 0)
     if any(shard.data.shape[1:] != leader.shape[1:] for shard in shards):
         return []
 
-    def part(array: Any, shard: Any) -> Any:
+    def part(shard: jax.Shard, array: Array) -> jax.Array:
+        wanted = shard.device, shard.index[0], array.shape[1:]
         for own in getattr(array, "addressable_shards", ()):
-            if (own.device, own.index[0], own.data.shape[1:]) == (
-                shard.device,
-                shard.index[0],
-                array.shape[1:],
-            ):
+            if (own.device, own.index[0], own.data.shape[1:]) == wanted:
                 return own.data
-        return (
-            None
-            if array is None
-            else jax.device_put(np.asarray(array)[shard.index[0]], shard.device)
-        )
+        return jax.device_put(np.asarray(array)[shard.index[0]], shard.device)
 
-    return [[part(array, shard) for array in arrays] for shard in shards]
+    return [jax.tree.map(partial(part, shard), (tuple(columns), weights)) for shard in shards]
 
 
 def _total(function: Callable[[Block], Any], blocks: Iterator[Block], in_flight: int) -> np.ndarray:
@@ -100,36 +96,32 @@ def window_span(first: Any, size: int, length: int, xp: Any) -> Any:
 class ResidentFeed(Feed):
     """Arrays that are on their devices already. Kernels read windows of them in place."""
 
-    def __init__(self, pieces: Sequence[Sequence[Any]]) -> None:
-        self.pieces = pieces  # the columns and then the weights, for each device
-        lengths = [len(piece[0]) for piece in pieces]
-        self.count, self.platform = sum(lengths), pieces[0][0].device.platform
-        self.block_rows = min(_block_rows(max(lengths), pieces[0][:-1]), *lengths)
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self.pieces, first = pieces, pieces[0][0]
+        lengths = [len(columns[0]) for columns, _ in pieces]
+        self.count, self.platform = sum(lengths), first[0].device.platform
+        self.block_rows = min(_block_rows(max(lengths), first), *lengths)
 
     def blocks(self) -> Iterator[Block]:
         size = self.block_rows
-        for *columns, weights in self.pieces:
+        for columns, weights in self.pieces:
             for first in range(0, len(columns[0]), size):
-                span = window_span(first, size, len(columns[0]), np)
-                yield Block(tuple(columns), weights, span)
+                yield Block(columns, weights, window_span(first, size, len(columns[0]), np))
 
-    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
-        whole = (Block(tuple(p[:-1]), p[-1], np.array([0, 0, len(p[0])])) for p in self.pieces)
+    def total(self, function: BlockSum, tile: int = 0) -> np.ndarray:
+        whole = (Block(c, weights, np.array([0, 0, len(c[0])])) for c, weights in self.pieces)
         return _total(function, whole if tile else self.blocks(), _UNLIMITED)
 
     def sample(self, count: int, rng: np.random.Generator) -> Feed:
         each = max(1, count // len(self.pieces))
-        return ResidentFeed(
-            [
-                _rows_of(piece, spread_rows(len(piece[0]), min(each, len(piece[0])), rng))
-                for piece in self.pieces
-            ]
-        )
+        lengths = (len(columns[0]) for columns, _ in self.pieces)
+        rows = (spread_rows(length, min(each, length), rng) for length in lengths)
+        return ResidentFeed(list(map(_rows_of, self.pieces, rows)))
 
 
 @jax.jit
-def _rows_of(arrays: Sequence[Any], rows: jax.Array) -> list[Any]:
-    return jax.tree.map(lambda array: array[rows], list(arrays))
+def _rows_of(piece: Piece, rows: np.ndarray) -> Piece:
+    return jax.tree.map(lambda array: array[rows], piece)
 
 
 @cache

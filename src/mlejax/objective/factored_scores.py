@@ -1,7 +1,6 @@
 """Scores of rows with linear predictors, without forming the matrix of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 from typing import Any
 
 import jax
@@ -25,23 +24,22 @@ def factored_scores(
     row_inputs: Sequence[Any],
 ) -> Iterator[Scores]:
     """`kernel` is `row_slopes`, compiled."""
-    edges, used = plan.channels.edges, {at for at in plan.matrices if at is not None}
-    parts = [coefficients[a:b] for a, b in pairwise(edges)]
+    used = {at for at in plan.matrices if at is not None}
+    parts = [coefficients[span] for span in plan.channels.spans]
 
     def slopes_from(first: int) -> np.ndarray:
         block = host_block(feed.columns, feed.weights, first, plan.size)
         values = [
-            part[0] if at is None else block.columns[at].reshape(plan.size, -1) @ part
+            part[0] if at is None else np.asarray(block.columns[at]).reshape(plan.size, -1) @ part
             for at, part in zip(plan.matrices, parts, strict=True)
         ]
-        read = (None if i in used - set(plan.read) else c for i, c in enumerate(block.columns))
-        slopes = kernel(values, row_inputs, block._replace(columns=tuple(read)))
+        slopes = kernel(values, row_inputs, plan.without_matrices(block))
         return np.stack([np.asarray(slope)[: block.span[2]] for slope in slopes])
 
     is_viewed = all(
         feed.columns[i].flags.c_contiguous and feed.columns[i].dtype == float for i in used
     )
-    most = (_VIEWED_VALUES if is_viewed else _COPIED_VALUES) // edges[-1]
+    most = (_VIEWED_VALUES if is_viewed else _COPIED_VALUES) // len(coefficients)
     step, apply = plan.size * max(1, most // plan.size), map if feed.in_turn else in_parallel
     for first in range(0, feed.count, step):
         rows = slice(first, min(first + step, feed.count))
@@ -56,6 +54,4 @@ def factored_scores(
 def row_slopes(
     plan: Pass, values: Sequence[Any], fixed_inputs: Sequence[Any], block: Block
 ) -> list[jax.Array]:
-    columns, weights = opened(block, plan.size)
-    given = dict(zip(plan.channels.fixed, [*fixed_inputs, *columns], strict=True))
-    return row_results(plan, values, given, weights, block.weights is not None)[1]
+    return row_results(plan, values, fixed_inputs, opened(block, plan.size))[1]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.arrays import aligned_empty
+from mlejax.arrays import Array, aligned_empty
 from mlejax.compile.kernels import widen
 from mlejax.compile.lending import Lent, copied, lent
 from mlejax.objective.threads import in_parallel
@@ -30,20 +30,30 @@ class Block(NamedTuple):
     span: np.ndarray
 
 
-def opened(block: Block, size: int, offset: Any = 0) -> tuple[list[jax.Array], jax.Array]:
-    """Inside a kernel: `size` rows of the columns, in their wide types, and those rows' weights."""
+BlockSum = Callable[[Block], Array]
 
-    def rows(array: Any) -> Any:
+
+class Rows(NamedTuple):
+    """Rows of a block inside a kernel, in their wide types. Those not counted have zero weight."""
+
+    columns: list[jax.Array]
+    weights: jax.Array
+    is_weighted: bool  # by the user
+
+
+def opened(block: Block, size: int, offset: jax.Array | int = 0) -> Rows:
+    def rows(array: Array | Lent) -> Array:
         if isinstance(array, Lent):
             array = array.rows(offset, size)
-        elif array is not None and len(array) > size:
+        elif len(array) > size:
             array = jax.lax.dynamic_slice_in_dim(array, block.span[0] + offset, size)
-        return array if array is None else widen(array)
+        return widen(array)
 
     place = offset + jnp.arange(size)
     counts = (place >= block.span[1]) & (place < block.span[2])
     weights = jnp.where(counts, 1.0 if block.weights is None else rows(block.weights), 0.0)
-    return [rows(column) for column in block.columns], weights
+    columns = jax.tree.map(rows, list(block.columns), is_leaf=lambda c: isinstance(c, Lent))
+    return Rows(columns, weights, block.weights is not None)
 
 
 def host_block(

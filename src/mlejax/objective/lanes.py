@@ -1,6 +1,5 @@
 """One likelihood on many datasets of one shape, which sit side by side in *lanes*."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -61,11 +60,8 @@ class LaneForm:
         likelihood, details = self.likelihood, (self.is_own, self.is_checked, self.platform)
         if likelihood.rows is not None:
             return row_key(likelihood, "lanes", likelihood.rows.tables, *details)
-        return (
-            None
-            if likelihood.has_own_rules
-            else (likelihood.terms.program.key, likelihood.terms.samples, *details)
-        )
+        terms = likelihood.terms
+        return None if likelihood.has_own_rules else (terms.program.key, terms.samples, *details)
 
     @property
     def axes(self) -> Lanes:
@@ -80,10 +76,8 @@ class LaneForm:
     @cached_property
     def cost(self) -> float:
         """Of one dataset's Hessian."""
-        form = self.likelihood.rows
-        work = (
-            operations(form.row) * self.rows if form else operations(self.likelihood.terms.program)
-        )
+        form, whole = self.likelihood.rows, self.likelihood.terms.program
+        work = operations(form.row) * self.rows if form else operations(whole)
         return max(1, work) * (1 + self.likelihood.size)
 
     @cached_property
@@ -91,10 +85,7 @@ class LaneForm:
         """The size of one dataset's largest array, or of its data if that is larger."""
         if (form := self.likelihood.rows) is None:
             return widest(self.likelihood.terms.program)
-        data = sum(
-            math.prod(form.row.types[slot].shape) for slot in form.row.inputs[form.row_inputs :]
-        )
-        return max(widest(form.row), data) * self.rows
+        return max(widest(form.row), sum(map(form.row.size, form.column_slots))) * self.rows
 
     def parts(self, x: jax.Array, lane: Lanes) -> Parts:
         """The summand of a single lane."""
@@ -102,9 +93,9 @@ class LaneForm:
         if form is None:
             parts = whole_parts(self.likelihood.terms, x, *lane.arrays)
             # With lags there are fewer terms than rows, and they belong to the last ones.
-            parts = parts._replace(
-                weights=None if weights is None else weights[len(weights) - len(parts.terms) :]
-            )
+            if weights is not None:
+                weights = weights[len(weights) - len(parts.terms) :]
+            parts = parts._replace(weights=weights)
         else:
             columns = [widen(jnp.moveaxis(lane.arrays[i], axis, 0)) for i, axis in form.columns]
             parts = row_parts(form, x, [lane.arrays[i] for i in form.tables], columns, weights)
@@ -120,10 +111,8 @@ class LaneForm:
             return self._by_vmap(lanes, count, absorb_zeros)
 
     def _by_tiles(self, lanes: Lanes, count: int, absorb_zeros: bool) -> Derivatives:
-        tiling, style = (
-            Tiling.of(self.rows, count, self.platform == "cpu"),
-            Style(absorb_zeros, self.platform),
-        )
+        tiling = Tiling.of(self.rows, count, self.platform == "cpu")
+        style = Style(absorb_zeros, self.platform)
         if lanes.weights is None and tiling.room > self.rows:
             lanes = lanes._replace(weights=jnp.ones((count, self.rows)))
         row, scalars = (restyled(p, style) for p in self._unrolled(lanes.weights is not None))
@@ -148,7 +137,7 @@ class LaneForm:
             raise TooLarge
         before_rows = with_selects(form.before_rows, form.before_rows.inputs[:1])
         tables = [before_rows.types[slot].abstract() for slot in before_rows.inputs[1:]]
-        values = [form.row.types[slot].abstract() for slot in form.row.inputs[form.row_inputs :]]
+        values = [form.row.types[slot].abstract() for slot in form.column_slots]
 
         def term(
             row_term: RowTerm, x: jax.Array, tables: list[Any], values: list[Any], *weight: Any

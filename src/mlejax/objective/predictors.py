@@ -4,11 +4,9 @@ Let c be all the channels' coefficients, which are any function of the parameter
 give the gradient g and Hessian H in c, and `chain` takes those to the parameters.
 """
 
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import jax
@@ -51,21 +49,15 @@ class PredictorObjective(BlockObjective):
     ) -> None:
         super().__init__(likelihood, feed, checked)
         self.channels = channels
-        wide = [
-            slot
-            for slot in channels.row.inputs[len(channels.sources) :]
-            if slot in self.form.row_axes
-            and math.prod(channels.row.types[slot].shape) > LARGEST_UNROLLED
-        ]
-        if wide or not 0 < channels.count <= MOST_SCALARS:
+        widths = [channels.row.size(slot) for slot in channels.others if slot in self.form.row_axes]
+        if max(widths, default=0) > LARGEST_UNROLLED or not 0 < channels.count <= MOST_SCALARS:
             raise TooLarge
         self._programs: dict[str, Program] = {}
         self._made: dict[Any, Callable[..., Any]] = {}
         self._passes: dict[Hashable, Callable[[np.ndarray], Array]] = {}
         width = sum(size for size in np.diff(channels.edges) if size <= 1000)
-        self.cost = feed.count * (
-            operations(channels.row) * (1 + channels.count) + width * (4 + width / 16)
-        )
+        on_row = operations(channels.row) * (1 + channels.count)
+        self.cost = feed.count * (on_row + width * (4 + width / 16))
         self.row_program(Kind.HESSIAN)
 
         try:
@@ -101,24 +93,20 @@ class PredictorObjective(BlockObjective):
         self, name: Any, function: Callable[..., Any], absorb_zeros: bool, combine: Any = tuple
     ) -> Callable[..., Any]:
         """`function`, compiled at its first call. In one fit, `name` fixes the shapes."""
-
         made, key = self._made, row_key(self.likelihood, "predictors", self.checked, name)
         style = Style(absorb_zeros, options=compiler_options(self.feed.platform, is_serial=True))
 
         def call(*arguments: Any) -> Any:  # with no `self`, whose data a cycle would keep alive
             if (name, absorb_zeros) not in made:
-                trace = partial(jax.make_jaxpr(function), *arguments)
-                made[name, absorb_zeros] = kernel(
-                    key and (key, signature(arguments)), trace, style, combine
-                )
+                trace, own = partial(jax.make_jaxpr(function), *arguments), signature(arguments)
+                made[name, absorb_zeros] = kernel(key and (key, own), trace, style, combine)
             return made[name, absorb_zeros](*arguments)
 
         return call
 
     def _chain(self, x: np.ndarray, slopes: np.ndarray, absorb_zeros: bool) -> list[np.ndarray]:
-        function = self.compiled(
-            "chain", partial(chain_rule, self.form, self.channels), absorb_zeros
-        )
+        rule = partial(chain_rule, self.form, self.channels)
+        function = self.compiled("chain", rule, absorb_zeros)
         share = np.float64(self.feed.count / self.all_rows)
         return list(map(np.asarray, function(x, slopes, share, self.tables)))
 
@@ -170,9 +158,8 @@ class PredictorObjective(BlockObjective):
             if 4 * feed.count <= plan.size:  # this route cannot skip padding, but compiles quickly
                 feed = feed.in_blocks_of(max(1024, 1 << (feed.count - 1).bit_length()))
                 plan = replace(plan, size=feed.block_rows)
-            rows = self.compiled(
-                ("rows", kind, plan.size), partial(weighted_rows, plan), absorb_zeros
-            )
+            middle = partial(weighted_rows, plan)
+            rows = self.compiled(("rows", kind, plan.size), middle, absorb_zeros)
             return lambda c: feed.total(partial(blas_sums, plan, rows, c, row_inputs))
         if isinstance(feed, HostFeed) and feed.block_rows < TILED_BLOCK:
             feed, plan = feed.in_blocks_of(TILED_BLOCK), replace(plan, size=TILED_BLOCK)
@@ -197,7 +184,7 @@ class PredictorObjective(BlockObjective):
             gradient = gradient @ jacobian
         if kind in (Kind.GRADIENT, Kind.SLOPE):
             return np.concatenate([[sums[0] + value], gradient])
-        matrix = _symmetric(sums[1 + size :], self.channels.edges)
+        matrix = _symmetric(sums[1 + size :], self.channels.spans)
         matrix = matrix if jacobian is None else jacobian.T @ matrix @ jacobian
         matrix = matrix + hessian if kind == Kind.HESSIAN else matrix
         return np.concatenate([[sums[0] + value], gradient, matrix.ravel()])
@@ -208,9 +195,9 @@ def _row_program(channels: Channels, kind: Kind, platform: str) -> Program:
     return with_shared_work_stored(program) if platform == "cpu" else program
 
 
-def _symmetric(entries: np.ndarray, edges: Sequence[int]) -> np.ndarray:
+def _symmetric(entries: np.ndarray, spans: Sequence[slice]) -> np.ndarray:
     """The matrix whose blocks on and above the diagonal are listed in `entries`."""
-    spans, matrix, used = [slice(*span) for span in pairwise(edges)], np.empty((edges[-1],) * 2), 0
+    matrix, used = np.empty((spans[-1].stop,) * 2), 0
     for i, j in pairs(len(spans)):
         block = matrix[spans[i], spans[j]]
         part = entries[used : used + block.size].reshape(block.shape)

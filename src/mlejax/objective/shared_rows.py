@@ -6,12 +6,10 @@ of them: the rows' curvatures in every lane, times the products of the designs' 
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mlejax.compile.cache import Style, restyled
 from mlejax.compile.chain import chain_rule
@@ -19,7 +17,7 @@ from mlejax.compile.derivatives import Kind
 from mlejax.compile.kernels import widen
 from mlejax.compile.row_derivatives import MOST_SCALARS, pairs
 from mlejax.compile.row_terms import channel_derivatives
-from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge, elements, on_columns
+from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge, on_columns
 from mlejax.objective.channel_sums import Pass
 from mlejax.objective.lanes import Derivatives, LaneForm, Lanes, with_lanes_last
 from mlejax.trace.channels import find_channels
@@ -49,8 +47,7 @@ class SharedRowsForm(LaneForm):
         # With about a channel for each coefficient, there is nothing for the products to share.
         if not 0 < channels.count <= min(MOST_SCALARS, size / 2):
             raise TooLarge
-        read = channels.row.inputs[len(channels.sources) :]
-        if any(np.prod(channels.row.types[slot].shape) > LARGEST_UNROLLED for slot in read):
+        if any(channels.row.size(slot) > LARGEST_UNROLLED for slot in channels.others):
             raise TooLarge
         row = restyled(
             channel_derivatives(channels, Kind.HESSIAN), Style(absorb_zeros, self.platform)
@@ -65,7 +62,7 @@ def _by_products(plan: Pass, lanes: Lanes) -> Derivatives:
     form, channels, weights = plan.form, plan.channels, lanes.weights
     tables = [lanes.arrays[i] for i in form.tables]
     columns = [widen(jnp.moveaxis(lanes.arrays[i], axis, 0)) for i, axis in form.columns]
-    ones, spans = jnp.ones(plan.size), [slice(*span) for span in pairwise(channels.edges)]
+    ones, spans = jnp.ones(plan.size), channels.spans
     designs = [
         (ones if i is None else 1.0 * columns[i]).reshape(plan.size, -1) for i in plan.matrices
     ]
@@ -80,9 +77,7 @@ def _by_products(plan: Pass, lanes: Lanes) -> Derivatives:
     def derivatives(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         zeros = jnp.zeros(channels.edges[-1])
         coefficients, jacobian, *_ = jax.vmap(chain, (0, None))(x, zeros)
-        given = dict(zip(channels.fixed, [*chain(x[0], zeros)[5:], *columns], strict=True))
-        others = channels.row.inputs[len(channels.sources) :]
-        inputs = [e for slot in others for e in elements(given[slot], slot in form.row_axes)]
+        inputs = plan.other_inputs(chain(x[0], zeros)[5:], columns)
         values = [coefficients[:, s] @ design.T for s, design in zip(spans, designs, strict=True)]
         results = on_columns(plan.row, *values, *(jnp.reshape(e, (1, -1)) for e in inputs))
         term, *rest = (jnp.where(weights != 0, weights * result, 0.0) for result in results)

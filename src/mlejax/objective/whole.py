@@ -24,16 +24,6 @@ def whole_parts(terms: Terms, x: jax.Array, *arrays: Any) -> Parts:
     return Parts(jnp.concatenate([*rows, jnp.zeros(0)]), (*arrays[count:], None)[0], scalar)
 
 
-def whole_kernels(likelihood: Likelihood, platform: str, repeats: float = 1) -> Kernels:
-    terms = likelihood.terms
-    key = None if likelihood.has_own_rules else ("whole", terms.program.key, terms.samples)
-    cost = max(1, operations(terms.program)) * (1 + likelihood.size) * repeats
-    # With few parameters no matrix product gains from taking directions together, and on
-    # many rows the huge temporaries cost more in page faults than the arithmetic does.
-    width = widest(terms.program) * (8 if likelihood.size <= 10 else 1)
-    return Kernels(partial(whole_parts, terms), key, width, cost, platform)
-
-
 class WholeObjective(Objective):
     def __init__(self, likelihood: Likelihood, weights: np.ndarray | None, device: Any) -> None:
         self.rows = max(1, sum(shape[0] for shape in likelihood.terms.shapes))
@@ -42,8 +32,13 @@ class WholeObjective(Objective):
         spread = [isinstance(a, jax.Array) and len(a.sharding.device_set) > 1 for a in arrays]
         self.arrays = arrays if any(spread) else jax.device_put(arrays, device)
         self.platform = device.platform
-        self.kernels = whole_kernels(likelihood, self.platform)
-        self.cost = self.kernels.cost
+        terms, size = likelihood.terms, likelihood.size
+        key = None if likelihood.has_own_rules else ("whole", terms.program.key, terms.samples)
+        self.cost = max(1, operations(terms.program)) * (1 + size)
+        # With few parameters no matrix product gains from taking directions together, and on
+        # many rows the huge temporaries cost more in page faults than the arithmetic does.
+        width = widest(terms.program) * (8 if size <= 10 else 1)
+        self.kernels = Kernels(partial(whole_parts, terms), key, width, self.cost, self.platform)
 
     def sums(
         self,

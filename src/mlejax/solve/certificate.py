@@ -131,6 +131,5 @@ def departure(problems: Batch, point: Point, certificate: Certificate, step: np.
 
 def _whitened(point: Point, root: np.ndarray) -> Point:
     slopes = (point.gradient[:, None] @ root)[:, 0]
-    return Point(
-        point.x.copy(), point.value.copy(), slopes, transposed(root) @ point.information @ root
-    )
+    information = transposed(root) @ point.information @ root
+    return Point(point.x.copy(), point.value.copy(), slopes, information)

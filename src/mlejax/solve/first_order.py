@@ -38,9 +38,8 @@ class Unconstrained:
 
     @classmethod
     def around(cls, problems: Batch, x: np.ndarray) -> "Unconstrained":
-        return cls(
-            problems, np.where(problems.held, x, just_inside(x, problems.lower, problems.upper))
-        )
+        inside = just_inside(x, problems.lower, problems.upper)
+        return cls(problems, np.where(problems.held, x, inside))
 
     def __getitem__(self, index: Any) -> "Unconstrained":
         return Unconstrained(self.problems[index], self.origin[index])
@@ -52,9 +51,8 @@ class Unconstrained:
     def at(self, y: np.ndarray, problems: Batch | None = None) -> Point:
         point = (problems or self.problems).at(self.x(y), Kind.GRADIENT)
         rate = chart(point.x, self.problems.lower, self.problems.upper, True).rate
-        return point._replace(
-            x=y, gradient=np.where(self.problems.held, 0.0, point.gradient * rate)
-        )
+        gradient = np.where(self.problems.held, 0.0, point.gradient * rate)
+        return point._replace(x=y, gradient=gradient)
 
 
 @cache
@@ -103,11 +101,8 @@ def line_search(
         gains &= (new_slope > -slope[i]) | (trial.value - start.value[i] > noise[i])
         put(best, i[gains], take(trial, gains))
         low[i], high[i] = np.where(gains, length[i], low[i]), np.where(gains, high[i], length[i])
-        length[i] = np.where(
-            np.isinf(high[i]),
-            4 * low[i],
-            low[i] + np.where(low[i] > 0, 0.5, 0.2) * (high[i] - low[i]),
-        )
+        between = low[i] + np.where(low[i] > 0, 0.5, 0.2) * (high[i] - low[i])
+        length[i] = np.where(np.isinf(high[i]), 4 * low[i], between)
         i = i[~gains | ((new_slope > tols.WOLFE * slope[i]) & (trial.value < tols.RUNAWAY))]
         if not i.size:
             break

@@ -187,9 +187,8 @@ def _judged(rules: Rules, lane: Lane, model: _Model, is_close: jax.Array) -> jax
     is_levelling = is_widening | ((model.distance < tols.LANE_NEAR / 2) & is_adrift)
     is_levelling |= (model.distance < tols.LANE_NEAR) & ~model.is_concave
     otherwise = jnp.where(is_levelling, Status.LEVELLING, Status.RUNNING)
-    return jnp.where(
-        is_certified, jnp.where(is_plain, Status.CERTIFIED, Status.LEVELLING), otherwise
-    )
+    if_certified = jnp.where(is_plain, Status.CERTIFIED, Status.LEVELLING)
+    return jnp.where(is_certified, if_certified, otherwise)
 
 
 def _step(model: _Model) -> tuple[jax.Array, jax.Array]:

@@ -66,16 +66,16 @@ def newton(
     )
     zeros = np.zeros((count, size))
     state = _State(
-        start,
-        np.full(count, np.inf),
-        zeros,
-        zeros > 0,
-        zeros,
-        np.zeros(count, bool),
-        np.full(count, np.inf),
-        np.zeros(count, int),
-        np.zeros(count, bool),
-        np.zeros(count, int),
+        point=start,
+        radius=np.full(count, np.inf),
+        scale=zeros,
+        was_curved=zeros > 0,
+        sharpest=zeros,
+        is_close=np.zeros(count, bool),
+        decrement=np.full(count, np.inf),
+        streak=np.zeros(count, int),
+        is_levelling=np.zeros(count, bool),
+        next_snap=np.zeros(count, int),
     )
     state, problems = take(state, alive), problems[alive]
     for iteration in range(settings.max_iter + 1):
@@ -128,9 +128,10 @@ def _modelled(problems: Batch, state: _State) -> tuple[_State, np.ndarray, Chart
     point = state.point
     x, gradient, own = point.x, point.gradient, diagonal(point.information)
     below, above = x - problems.lower, problems.upper - x
+    margin = problems.margin(x)
     # Beside a bound that the slope leads away from, a log scale would only crawl.
     inward_slope = np.where(below < above, gradient, -gradient)
-    is_leaving = (inward_slope > 0) & (np.minimum(below, above) * own < inward_slope / 4)
+    is_leaving = (inward_slope > 0) & (margin * own < inward_slope / 4)
     path = chart(x, problems.lower, problems.upper, ~is_leaving & ~state.is_close[:, None])
     slope = gradient * path.rate
     curvature = np.abs(own * path.rate**2 - slope * path.bend)
@@ -139,15 +140,14 @@ def _modelled(problems: Batch, state: _State) -> tuple[_State, np.ndarray, Chart
     present = np.maximum(scale, tols.LEAST_SCALE)
     remembered = np.where(state.was_curved == path.is_curved, state.scale, 0.0)
     scale = np.where(scale > 0, remembered.clip(scale, tols.STALEST * scale), remembered)
-    usable = np.where(
-        (scale > tols.LEAST_SCALE) & (scale < np.inf), scale, path.rate / np.maximum(np.abs(x), 1.0)
-    )
+    is_usable = (scale > tols.LEAST_SCALE) & (scale < np.inf)
+    usable = np.where(is_usable, scale, path.rate / np.maximum(np.abs(x), 1.0))
     free = ~problems.held & ~pressed(problems, point)
     # While others have far more to gain, keep a coordinate from racing to 0 or infinity for a
     # pittance: it may have to come back, and out there the function is often mostly rounding.
     damping = tols.DAMPING * path.is_curved * (free * (slope / present) ** 2).sum(1, keepdims=True)
     model = quadratic(problems, point, free, usable, path, damping)
-    if (on_bound := free & (np.minimum(below, above) == 0)).any():
+    if (on_bound := free & (margin == 0)).any():
         outward = np.where(below == 0, -1.0, 1.0) * on_bound
         free = free & ~(outward * model.step(model.newton) > 0)
         model = quadratic(problems, point, free, usable, path, damping)

@@ -1,6 +1,6 @@
 """A batch of maximisation problems, and what a solver makes of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
@@ -27,12 +27,6 @@ def put(batch: Record, index: Any, part: Record) -> None:
             field[index] = new
 
 
-def join(batches: Sequence[Record]) -> Record:
-    groups = zip(*batches, strict=True)
-    fields = (join(g) if isinstance(g[0], tuple) else np.concatenate(g) for g in groups)
-    return type(batches[0])(*fields)
-
-
 @dataclass(frozen=True)
 class Batch:
     objective: Objective
@@ -46,9 +40,8 @@ class Batch:
         cls, box: np.ndarray, objective: Objective, held: np.ndarray, datasets: np.ndarray
     ) -> "Batch":
         """One problem for each of `datasets`, all with the same coordinates `held`."""
-        return cls(
-            objective, box[0], box[1], datasets, np.broadcast_to(held, (len(datasets), len(held)))
-        )
+        held = np.broadcast_to(held, (len(datasets), len(held)))
+        return cls(objective, box[0], box[1], datasets, held)
 
     def __getitem__(self, index: Any) -> "Batch":
         return Batch(self.objective, self.lower, self.upper, self.datasets[index], self.held[index])
@@ -77,9 +70,8 @@ class Batch:
             if matrix.size:
                 matrix = np.where(self.held[:, None] | self.held[:, :, None], 0.0, matrix)
         usable = np.isfinite(gradient).all(1) & np.isfinite(matrix).all((1, 2))
-        value = np.where(
-            (usable & ~np.isnan(point.value)) | (point.value == np.inf), point.value, -np.inf
-        )
+        is_kept = (usable & ~np.isnan(point.value)) | (point.value == np.inf)
+        value = np.where(is_kept, point.value, -np.inf)
         if not usable.all():
             gradient = np.where(usable[:, None], gradient, 0.0)
             matrix = np.where(usable[:, None, None], matrix, 0.0)

@@ -81,9 +81,8 @@ def _is_negligible(step: np.ndarray, change: np.ndarray, exact: Certificate, tol
 
 def _is_plain(certificate: Certificate, problems: Batch) -> bool:
     on_bound = ~certificate.free & ~problems.held
-    return bool(
-        certificate.is_regular[0] and not certificate.model.is_refined[0] and not on_bound.any()
-    )
+    is_sound = certificate.is_regular[0] and not certificate.model.is_refined[0]
+    return bool(is_sound and not on_bound.any())
 
 
 def _gradient_steps(

@@ -5,11 +5,10 @@ where `b`, `effect` and the scalars may be any functions of the parameters. With
 each row is differentiated in its channels alone, and the Hessian is assembled as X'WX.
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from mlejax.trace.program import Op, Program
@@ -17,14 +16,14 @@ from mlejax.trace.row_rules import ELEMENTWISE
 from mlejax.trace.rows import RowForm
 
 _RESHAPING = ("broadcast_in_dim", "reshape", "squeeze")
-_FEW = 32  # numbers in a link that is worth computing beside the rows
+_FEW = 32  # numbers in a row input that is worth computing beside the rows
 
 
 class Channel(NamedTuple):
     """A value in the row program whose elements are channels."""
 
     slot: int
-    link: int  # the slot that holds its coefficients
+    row_input: int  # the slot that holds its coefficients
     design: int | None = None  # the slot of the row's predictors or index; None for scalars
     axis: int = 0  # of the coefficients that runs along the predictors
     lookup: Op | None = None
@@ -40,35 +39,40 @@ class Channels:
     @cached_property
     def owners(self) -> list[Channel]:
         """The source of each channel."""
-        return [source for source in self.sources for _ in range(self._size(source.slot))]
+        return [channel for channel in self.sources for _ in range(self.row.size(channel.slot))]
 
     @cached_property
     def edges(self) -> list[int]:
         """Where each channel's coefficients begin in the vector of all of them, and the end."""
-        counts = (
-            self._size(s.link) // (1 if s.lookup else self._size(s.slot)) for s in self.owners
-        )
+        size = self.row.size
+        counts = (size(c.row_input) // (1 if c.lookup else size(c.slot)) for c in self.owners)
         return [0, *accumulate(counts)]
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """Of each channel's coefficients, in that vector."""
+        return [slice(*ends) for ends in pairwise(self.edges)]
 
     @property
     def count(self) -> int:
-        return sum(self._size(source.slot) for source in self.sources)
+        return len(self.owners)
 
-    def _size(self, slot: int) -> int:
-        return math.prod(self.row.types[slot].shape)
+    @property
+    def others(self) -> tuple[int, ...]:
+        """The inputs of `row` that are not channels."""
+        return self.row.inputs[len(self.sources) :]
 
     def widest_use(self, most: int) -> str:
         """Why these channels are too many, naming the operation that brings in most of them."""
-        types = self.row.types
-        inputs = [
-            slot for slot in self.row.inputs if self.count > most or len(types[slot].shape) > 1
-        ]
-        widest = max(inputs, key=lambda slot: math.prod(types[slot].shape), default=None)
-        for op in self.row.ops:
+        row = self.row
+        inputs = [s for s in row.inputs if self.count > most or len(row.types[s].shape) > 1]
+        widest = max(inputs, key=row.size, default=-1)
+        for op in row.ops:
             if widest in op.inputs:
-                size = math.prod(types[widest].shape)
                 where = f"`{op.name}`{op.location()}"
-                return f"{where} brings {size} numbers into each row other than as X @ b"
+                return (
+                    f"{where} brings {row.size(widest)} numbers into each row other than as X @ b"
+                )
         return "the work on each row is too long to unroll"
 
 
@@ -77,20 +81,21 @@ def find_channels(form: RowForm) -> Channels:
     row = form.row
     row_inputs = form.moving_inputs
     moving = row.downstream(row_inputs)
-    found = (_source(form, op, row_inputs, moving) for op in row.ops)
-    sources = [source for source in found if source]
-    used = row.section([source.slot for source in sources], row.outputs)
+    found = (_channel(form, op, row_inputs, moving) for op in row.ops)
+    sources = [channel for channel in found if channel]
+    used = row.section([channel.slot for channel in sources], row.outputs)
     read = {slot for op in used.ops for slot in op.inputs}.union(row.outputs)
-    sources += [Channel(link, link) for link in row.inputs if link in row_inputs and link in read]
+    scalars = [slot for slot in row.inputs if slot in row_inputs and slot in read]
+    sources += [Channel(slot, slot) for slot in scalars]
     fixed = [slot for slot in row.inputs if slot not in row_inputs]
-    inputs = [source.slot for source in sources] + [slot for slot in fixed if slot in read]
-    designs = [source.design for source in sources if source.design is not None]
+    inputs = [channel.slot for channel in sources] + [slot for slot in fixed if slot in read]
+    designs = [channel.design for channel in sources if channel.design is not None]
     return Channels(
         tuple(sources), tuple(fixed), row.section(inputs, row.outputs), row.section(fixed, designs)
     )
 
 
-def _source(form: RowForm, op: Op, row_inputs: set[int], moving: set[int]) -> Channel | None:
+def _channel(form: RowForm, op: Op, row_inputs: set[int], moving: set[int]) -> Channel | None:
     types, product = form.row.types, op
     if op.name == "gather" and op.inputs[0] in row_inputs and op.inputs[1] not in moving:
         return Channel(op.outputs[0], op.inputs[0], op.inputs[1], lookup=op)
@@ -99,16 +104,16 @@ def _source(form: RowForm, op: Op, row_inputs: set[int], moving: set[int]) -> Ch
     if product.name != ("dot_general" if product is op else "mul"):
         return None
     for side in (0, 1):
-        design, link = product.inputs[side], product.inputs[1 - side]
-        if link not in row_inputs or design in moving or len(types[design].shape) != 2:
+        design, row_input = product.inputs[side], product.inputs[1 - side]
+        if row_input not in row_inputs or design in moving or len(types[design].shape) != 2:
             continue
         if product is not op:  # (X * b).sum(1)
-            if types[link].shape == types[design].shape and len(op.params["axes"]) == 1:
-                return Channel(op.outputs[0], link, design, op.params["axes"][0])
+            if types[row_input].shape == types[design].shape and len(op.params["axes"]) == 1:
+                return Channel(op.outputs[0], row_input, design, op.params["axes"][0])
             continue
         summed, batched = op.params["dimension_numbers"]
         if len(summed[0]) == 1 and not batched[0]:
-            return Channel(op.outputs[0], link, design, summed[1 - side][0])
+            return Channel(op.outputs[0], row_input, design, summed[1 - side][0])
     return None
 
 
@@ -118,11 +123,8 @@ def with_earliest_inputs(form: RowForm) -> RowForm:
     A normal's sigma, its square and its log are then one channel and not three.
     """
     before_rows, row = form.before_rows, form.row
-    moving = before_rows.downstream(before_rows.inputs[:1])
-    coefficients = {s.link for s in find_channels(form).sources if s.design is not None}
-
-    def size(slot: int) -> int:
-        return math.prod(before_rows.types[slot].shape)
+    moving, size = before_rows.moving, before_rows.size
+    coefficients = {s.row_input for s in find_channels(form).sources if s.design is not None}
 
     def origins(slots: Iterable[int]) -> list[int]:
         wanted = set(slots)
@@ -134,16 +136,14 @@ def with_earliest_inputs(form: RowForm) -> RowForm:
 
     row_inputs = row.inputs[: form.row_inputs]
     earliest = origins(row_inputs)
-    if sum(map(size, moving.intersection(earliest))) > sum(
-        map(size, moving.intersection(row_inputs))
-    ):
-        earliest = sorted({*origins(set(row_inputs) - moving), *moving.intersection(row_inputs)})
+    now, then = moving.intersection(row_inputs), moving.intersection(earliest)
+    if sum(map(size, then)) > sum(map(size, now)):
+        earliest = sorted({*origins(set(row_inputs) - moving), *now})
     joined = replace(row, ops=before_rows.ops + row.ops)
+    scalars = before_rows.outputs[form.row_inputs :]
     return replace(
         form,
-        before_rows=before_rows.section(
-            before_rows.inputs, [*earliest, *before_rows.outputs[form.row_inputs :]]
-        ),
-        row=joined.section([*earliest, *row.inputs[form.row_inputs :]], row.outputs),
+        before_rows=before_rows.section(before_rows.inputs, [*earliest, *scalars]),
+        row=joined.section([*earliest, *form.column_slots], row.outputs),
         row_inputs=len(earliest),
     )

@@ -1,7 +1,6 @@
 """Lookups by index. JAX clamps an index that is out of range and says nothing."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,7 +25,6 @@ class Index(NamedTuple):
 
 def indices(program: Program) -> Iterator[Index]:
     """Every index that does not depend on the parameters."""
-    moving = program.downstream(program.inputs[:1])
     for owner, op in program.all_ops():
         if not _is_lookup(op):
             continue
@@ -35,7 +33,7 @@ def indices(program: Program) -> Iterator[Index]:
             if owner is not program:
                 if origin not in owner.literals or not 0 <= owner.literals[origin] + offset < size:
                     yield Index(op, None, 0, size)
-            elif slot not in moving:
+            elif slot not in program.moving:
                 is_known = origin in program.inputs or origin in program.literals
                 if not _counts_up(program, origin, offset, size):
                     yield Index(op, origin if is_known else None, offset, size)
@@ -52,23 +50,18 @@ def index_range(index: Index, values: Mapping[int, Any]) -> tuple[float, float] 
 def strict(program: Program) -> Program:
     """`program`, changed so that using an index that is out of range spoils the result."""
     data = program.downstream(program.inputs[1:])
-    ops = [
-        op._replace(name="copy", apply=jnp.asarray, params={}, inputs=op.inputs[1:2])
-        if wraps_negatives(program, op) and op.inputs[1] in data
-        else op
-        for op in program.ops
-    ]
 
-    def spoiling(inner: Program) -> Program:
-        edited = [
-            op._replace(apply=partial(_spoiled, op), params={**op.params, "strict": True})
-            if _is_lookup(op)
-            else op
-            for op in inner.ops
-        ]
-        return replace(inner, ops=tuple(edited))
+    def unwrapped(op: Op) -> Op:
+        if wraps_negatives(program, op) and op.inputs[1] in data:
+            return op._replace(name="copy", apply=jnp.asarray, params={}, inputs=op.inputs[1:2])
+        return op
 
-    return edit_everywhere(replace(program, ops=tuple(ops)), spoiling)
+    def spoiling(op: Op) -> Op:
+        if not _is_lookup(op):
+            return op
+        return op._replace(apply=partial(_spoiled, op), params={**op.params, "strict": True})
+
+    return edit_everywhere(program.edited(unwrapped), lambda inner: inner.edited(spoiling))
 
 
 def with_own_row_lookups(program: Program, values: Mapping[int, Any]) -> Program:
@@ -92,8 +85,7 @@ def with_own_row_lookups(program: Program, values: Mapping[int, Any]) -> Program
         inputs = (op.inputs[0], column)
         return op._replace(name="own_row_lookup", apply=_pick, params={}, inputs=inputs)
 
-    changed = replace(program, ops=tuple(map(rewritten, program.ops)))
-    return changed.section(program.inputs, program.outputs)
+    return program.edited(rewritten).section(program.inputs, program.outputs)
 
 
 def _pick(table: jax.Array, index: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ Values live in numbered slots. Nested `jit` calls are inlined, captured arrays b
 inputs, and repeated operations are merged.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -69,6 +70,17 @@ class Program:
     @cached_property
     def producers(self) -> dict[int, Op]:
         return {slot: op for op in self.ops for slot in op.outputs}
+
+    @cached_property
+    def moving(self) -> set[int]:
+        """The slots that depend on the first input, which holds the parameters."""
+        return self.downstream(self.inputs[:1])
+
+    def size(self, slot: int) -> int:
+        return math.prod(self.types[slot].shape)
+
+    def edited(self, edit: Callable[[Op], Op]) -> "Program":
+        return replace(self, ops=tuple(map(edit, self.ops)))
 
     @cached_property
     def key(self) -> tuple[Hashable, ...]:
@@ -218,13 +230,12 @@ def edit_everywhere(program: Program, edit: Callable[[Program], Program]) -> Pro
         new = jax.make_jaxpr(lambda *operands: inner(*operands, *captured))(*value.in_avals)
         return value if new.consts else new  # a body cannot take on new constants
 
-    ops = [
-        op._replace(params={name: edited(value) for name, value in op.params.items()})
-        if op.name in CONTROL_FLOW
-        else op
-        for op in program.ops
-    ]
-    return edit(replace(program, ops=tuple(ops)))
+    def with_edited_bodies(op: Op) -> Op:
+        if op.name not in CONTROL_FLOW:
+            return op
+        return op._replace(params={name: edited(value) for name, value in op.params.items()})
+
+    return edit(program.edited(with_edited_bodies))
 
 
 def _frozen_params(op: Op) -> Hashable:

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from mlejax.arrays import Shape
 from mlejax.trace.program import Op
 
-Shape = tuple[int, ...]
 Passage = tuple[Sequence[int | None], dict[str, Any]] | None
 Rule = Callable[[Op, list[Shape], Shape, int], Passage]
 

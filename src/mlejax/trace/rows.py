@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from mlejax.arrays import Array
 from mlejax.trace.jax_internals import called_jaxpr, function_source, is_library
 from mlejax.trace.program import Op, Program, Type, flatten
 from mlejax.trace.row_rules import RULES, one_row
@@ -40,14 +41,20 @@ class RowForm:
     @property
     def moving_inputs(self) -> set[int]:
         """The slots of the row inputs that depend on the parameters."""
-        moving = self.before_rows.downstream(self.before_rows.inputs[:1])
-        return moving.intersection(self.row.inputs[: self.row_inputs])
+        return self.before_rows.moving.intersection(self.row.inputs[: self.row_inputs])
 
-    def row_terms(self, row_inputs: Sequence[Any], values: Sequence[Any]) -> jax.Array:
-        """The terms of one row, whose `values` come without their row axis."""
-        shapes = [self.row.types[slot].shape for slot in self.row.inputs[self.row_inputs :]]
-        results = self.row(*row_inputs, *map(jnp.reshape, values, shapes))
-        return jnp.concatenate([jnp.ravel(result) for result in results])
+    @property
+    def column_slots(self) -> tuple[int, ...]:
+        return self.row.inputs[self.row_inputs :]
+
+    def shaped(self, values: Sequence[Array]) -> list[jax.Array]:
+        """One row of each column, with its row axis put back."""
+        return list(map(jnp.reshape, values, [self.row.types[s].shape for s in self.column_slots]))
+
+    def row_term(self, row_inputs: Sequence[Array], values: Sequence[Array]) -> jax.Array:
+        """The total of one row's terms."""
+        results = self.row(*row_inputs, *self.shaped(values))
+        return jnp.concatenate([jnp.ravel(result) for result in results]).sum()
 
 
 def prove_rows(terms: Terms) -> RowForm:

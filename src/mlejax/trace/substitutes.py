@@ -1,6 +1,5 @@
 """Operations that are swapped, before differentiation, for safer forms of the same thing."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -21,7 +20,7 @@ _BY_NAME: dict[str, Any] = {
 
 
 def with_substitutes(program: Program) -> Program:
-    moving = program.downstream(program.inputs[:1])
+    moving = program.moving
     logs = {op.outputs[0] for op in program.ops if op.name in ("log", "log1p")} & moving
 
     def substitute(op: Op) -> Op:
@@ -37,7 +36,7 @@ def with_substitutes(program: Program) -> Program:
                 return op._replace(apply=_times_log, params={"of_log": True}, inputs=(data, log))
         return op
 
-    return replace(program, ops=tuple(map(substitute, program.ops)))
+    return program.edited(substitute)
 
 
 def _call(*operands: Any, function: str) -> Any:
