@@ -8,12 +8,16 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from mlejax.arrays import Array
 from mlejax.compile.rewrites import with_absorbing_zeros, with_fast_functions
 from mlejax.compile.xla import CompilerOptions, jitted
 from mlejax.compile.xla import compiler_options as compiler_options
+from mlejax.trace.jax_internals import Jaxpr
 from mlejax.trace.program import Program, flatten
 
 T = TypeVar("T")
+Kernel = Callable[..., jax.Array]
+Combine = Callable[[Sequence[jax.Array]], object]
 _CAPACITY = 256
 _cache: OrderedDict[Hashable, Any] = OrderedDict()
 _lock = threading.RLock()
@@ -37,7 +41,7 @@ def remembered(key: Hashable, make: Callable[[], T]) -> T:
         return value
 
 
-def signature(arguments: Any) -> Hashable:
+def signature(arguments: object) -> Hashable:
     leaves, structure = jax.tree.flatten(arguments)
     return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
 
@@ -50,9 +54,9 @@ def restyled(program: Program, style: Style) -> Program:
 
 def kernel(
     key: Hashable | None,
-    trace: Callable[[], Any],
+    trace: Callable[[], Jaxpr],
     style: Style,
-    combine: Callable[[Sequence[Any]], Any] = tuple,
+    combine: Combine = tuple,
 ) -> Callable[..., Any]:
     """The compiled form of the jaxpr that `trace` makes, with its results put through `combine`.
 
@@ -60,18 +64,18 @@ def kernel(
     changed unseen there is none, and the derivatives are traced again to describe themselves.
     """
 
-    def compiled(program: Program, *constants: Any) -> Callable[..., Any]:
+    def compiled(program: Program, *constants: Array) -> Callable[..., object]:
         program = restyled(program, style)
         shapes = [program.types[slot].shape for slot in program.inputs]
 
-        def run(*given: Any) -> Any:
+        def run(*given: object) -> object:
             arrays = [*jax.tree.leaves(given), *constants]
             assert list(map(jnp.shape, arrays)) == shapes, "a kernel is right at one shape only"
             return combine(program(*arrays))
 
         return jitted(run, style.options)
 
-    def build() -> Callable[..., Any]:
+    def build() -> Callable[..., object]:
         program, captured = flatten(trace(), keep_rules=False)
         if key:
             return compiled(program, *captured)
@@ -81,10 +85,10 @@ def kernel(
     return remembered((key, style, combine), build) if key else build()
 
 
-def packed(results: Sequence[Any]) -> jax.Array:
+def packed(results: Sequence[jax.Array]) -> jax.Array:
     """All results in one vector, which comes back from the device in one transfer."""
     return jnp.concatenate([jnp.ravel(result) for result in results])
 
 
-def packed_lanes(results: Sequence[Any]) -> jax.Array:
+def packed_lanes(results: Sequence[jax.Array]) -> jax.Array:
     return jax.vmap(packed)(results)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.compile.derivatives import in_working_mode
 from mlejax.compile.kernels import widen
 from mlejax.compile.unrolling import REARRANGEMENTS
@@ -23,7 +25,7 @@ class Affine(NamedTuple):
 
     offset: np.ndarray | float
     jacobian: np.ndarray | None  # None for the identity
-    fixed_inputs: list[Any]
+    fixed_inputs: Sequence[Array]
 
 
 def unless_identity(jacobian: np.ndarray) -> np.ndarray | None:
@@ -31,7 +33,10 @@ def unless_identity(jacobian: np.ndarray) -> np.ndarray | None:
 
 
 def affine(
-    form: RowForm, channels: Channels, tables: Sequence[Any], at_zero: Callable[[], list[Any]]
+    form: RowForm,
+    channels: Channels,
+    tables: Sequence[Array],
+    at_zero: Callable[[], list[np.ndarray]],
 ) -> Affine | None:
     """The chain rule as constants, if it is linear. `at_zero` gives `chain_rule` at x = 0.
 
@@ -46,13 +51,13 @@ def affine(
     if len(before_rows.outputs) > form.row_inputs or not all(map(is_linear, before_rows.ops)):
         return None
     if not all(op.name in REARRANGEMENTS and moving >= set(op.inputs) for op in before_rows.ops):
-        offset, jacobian, _, _, _, *fixed = at_zero()
-        return Affine(offset, unless_identity(jacobian), fixed)
+        offset, jacobian, _, _, _, *inputs = at_zero()
+        return Affine(offset, unless_identity(jacobian), inputs)
     on_host = before_rows.edited(lambda op: op._replace(apply=REARRANGEMENTS[op.name]))
     each = np.arange(before_rows.size(before_rows.inputs[0]))
     places, fixed = _split_row_inputs(form, channels, on_host(each, *map(widen, tables)), np)
     is_identity = np.array_equal(places, each)  # found without forming a large matrix
-    return Affine(0.0, None if is_identity else 1.0 * (places[:, None] == each), fixed)
+    return Affine(0.0, None if is_identity else 1.0 * np.equal.outer(places, each), fixed)
 
 
 def chain_rule(
@@ -60,12 +65,12 @@ def chain_rule(
     channels: Channels,
     x: jax.Array,
     slopes: jax.Array,
-    share: Any,
-    tables: Sequence[Any],
-) -> list[Any]:
+    share: jax.Array | float,
+    tables: Sequence[Array],
+) -> list[jax.Array]:
     """c and its Jacobian; then the scalars' value, and two derivatives of them plus g'c."""
 
-    def before_rows(x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, list[Any]]]:
+    def before_rows(x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, list[jax.Array]]]:
         results = form.before_rows(x, *map(widen, tables))
         coefficients, fixed = _split_row_inputs(form, channels, results, jnp)
         return coefficients, (share * sum(results[form.row_inputs :], jnp.zeros(())), fixed)
@@ -74,7 +79,7 @@ def chain_rule(
         coefficients, (scalar, _) = before_rows(x)
         return slopes @ coefficients + scalar
 
-    def derivatives(mode: str) -> list[Any]:
+    def derivatives(mode: str) -> list[jax.Array]:
         inner, outer = (jax.jacrev if letter == "r" else jax.jacfwd for letter in mode)
         jacobian = outer(lambda x: before_rows(x)[0])(x)
         return [jacobian, inner(combined)(x), outer(inner(combined))(x)]
@@ -86,8 +91,8 @@ def chain_rule(
 
 
 def _split_row_inputs(
-    form: RowForm, channels: Channels, results: Sequence[Any], xp: Any
-) -> tuple[Any, list[Any]]:
+    form: RowForm, channels: Channels, results: Sequence[jax.Array], xp: ModuleType
+) -> tuple[jax.Array, list[jax.Array]]:
     """The coefficients and the fixed row inputs among the `results` of `before_rows`."""
     row_inputs = dict(zip(form.row.inputs[: form.row_inputs], results, strict=False))
 

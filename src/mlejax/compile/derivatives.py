@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from mlejax.arrays import Array
 from mlejax.errors import InputError
 from mlejax.trace import jax_internals
 from mlejax.trace.jax_internals import Jaxpr, primitive_names
@@ -18,6 +19,7 @@ _DIFFERENCE = 1e-4  # of a standard error
 _FIRST_DIFFERENCE = 1e-6  # relative; the step that estimates that standard error
 _NO_SHAPE_DERIVATIVES = ("igamma", "igammac", "regularized_incomplete_beta")
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Kind(StrEnum):
@@ -36,7 +38,7 @@ class Parts(NamedTuple):
     """What a summand returns: the log-likelihood is ``weights @ terms + scalar``."""
 
     terms: jax.Array
-    weights: jax.Array | None
+    weights: Array | None
     scalar: jax.Array
 
     def total(self) -> jax.Array:
@@ -47,6 +49,8 @@ class Parts(NamedTuple):
 
 Summand = Callable[..., Parts]  # (x, *arrays)
 AtPoint = Callable[[jax.Array], Parts]
+Axes = Sequence[object] | None  # of a batch in each argument, as `jax.vmap` takes them
+Directional = Callable[[jax.Array], tuple[T, U]]  # -> (the same for all directions, its own)
 
 
 def in_working_mode(
@@ -83,8 +87,8 @@ def _advice(plain: Callable[[], Jaxpr] | None) -> str:
 
 
 def traced_derivatives(
-    summand: Summand, kind: Kind, width: int, arguments: Sequence[Any], lanes: Any = None
-) -> Any:
+    summand: Summand, kind: Kind, width: int, arguments: Sequence[object], lanes: Axes = None
+) -> Jaxpr:
     """A jaxpr from ``(x, basis, *arrays)`` to the value, gradient and matrix of `kind`.
 
     `width` is the size of the summand's largest array, which limits the directions in flight.
@@ -99,16 +103,22 @@ def traced_derivatives(
 
 
 def derivatives(
-    summand: Summand, kind: Kind, mode: str, width: int, x: Any, basis: Any, *arrays: Any
+    summand: Summand,
+    kind: Kind,
+    mode: str,
+    width: int,
+    x: jax.Array,
+    basis: jax.Array,
+    *arrays: object,
 ) -> list[jax.Array]:
     def at(x: jax.Array) -> Parts:
         return summand(x, *arrays)
 
-    along = partial(_for_each_direction, max(1, _TANGENT_ELEMENTS // max(width, 1)))
+    at_once = max(1, _TANGENT_ELEMENTS // max(width, 1))
     if kind == Kind.TERMS:
         return [at(x).terms]
     if kind in (Kind.OUTER, Kind.OUTER_SQUARED, Kind.SCORES):
-        return _from_scores(kind, *_scores(at, x, mode, along))
+        return _from_scores(kind, *_scores(at, x, mode, at_once))
 
     def total(x: jax.Array) -> jax.Array:
         return at(x).total()
@@ -116,19 +126,20 @@ def derivatives(
     def first(x: jax.Array) -> tuple[jax.Array, jax.Array]:
         if mode != "forward":
             return jax.value_and_grad(total)(x)
-        return along(lambda v: jax.jvp(total, (x,), (v,)), jnp.eye(len(x)))
+        return _along(at_once, lambda v: jax.jvp(total, (x,), (v,)), jnp.eye(len(x)))
 
     if kind == Kind.GRADIENT:
         return list(first(x))
     if mode == "reverse twice":
         (value, gradient), pull_back = jax.vjp(first, x)
-        slopes, rows = gradient @ basis, along(lambda v: ((), pull_back((0.0, v))[0]), basis.T)[1]
+        slopes = gradient @ basis
+        rows = _along(at_once, lambda v: ((), pull_back((0.0, v))[0]), basis.T)[1]
     elif mode == "differences":
         value, gradient = first(x)
         slopes, rows = gradient @ basis, _differenced(first, x, basis.T)
     else:
         # Forward-mode slopes share one rounding of the residuals, which weak directions need.
-        (value, _), (slopes, rows) = along(lambda v: jax.jvp(first, (x,), (v,)), basis.T)
+        (value, _), (slopes, rows) = _along(at_once, lambda v: jax.jvp(first, (x,), (v,)), basis.T)
     return [value, slopes, rows @ basis]
 
 
@@ -142,27 +153,28 @@ MODES = {
 }
 
 
-def _for_each_direction(at_once: int, function: Callable[..., Any], directions: Any) -> Any:
-    """Map a function that returns (the same for all directions, its own) over `directions`."""
+def _along(at_once: int, function: Directional[T, U], directions: jax.Array) -> tuple[T, U]:
+    """Map `function` over `directions`, so many `at_once`."""
     if at_once >= len(directions):
         return jax.vmap(function, out_axes=(None, 0))(directions)
     own = jax.lax.map(lambda v: function(v)[1], directions, batch_size=at_once)
     return function(directions[0])[0], own
 
 
-def _scores(at: AtPoint, x: jax.Array, mode: str, along: Callable[..., Any]) -> tuple[Parts, Any]:
+def _scores(at: AtPoint, x: jax.Array, mode: str, at_once: int) -> tuple[Parts, jax.Array]:
     """The gradient of each term, and then that of the scalar."""
 
     def terms(x: jax.Array) -> jax.Array:
         parts = at(x)
         return jnp.append(parts.terms, parts.scalar)
 
+    axes = jnp.eye(len(x))
     if mode == "forward":
-        _, columns = along(lambda v: jax.jvp(terms, (x,), (v,)), jnp.eye(len(x)))
+        columns: jax.Array = _along(at_once, lambda v: jax.jvp(terms, (x,), (v,)), axes)[1]
     else:  # a pull-back is linear, so pulling it back in turn pushes forward
         values, pull_back = jax.vjp(terms, x)
         _, push_forward = jax.vjp(pull_back, jnp.ones_like(values))
-        _, columns = along(lambda v: ((), push_forward((v,))[0]), jnp.eye(len(x)))
+        columns = _along(at_once, lambda v: ((), push_forward((v,))[0]), axes)[1]
     return at(x), columns.T
 
 
@@ -175,7 +187,9 @@ def _from_scores(kind: Kind, parts: Parts, gradients: jax.Array) -> list[jax.Arr
     return [parts.total(), weights @ scores + gradients[-1], outer]
 
 
-def _differenced(first: Callable[..., Any], x: Any, directions: Any) -> jax.Array:
+def _differenced(
+    first: Callable[[jax.Array], Sequence[jax.Array]], x: jax.Array, directions: jax.Array
+) -> jax.Array:
     """Central differences of the gradient, for a derivative rule that calls out of JAX."""
     if primitive_names(jax.make_jaxpr(first)(x)).isdisjoint(jax_internals.CALLBACKS):
         raise TypeError("only a gradient that comes from a callback is differenced")

@@ -1,11 +1,12 @@
 """Sums over a block's rows that turn derivatives in a channel into those in its coefficients."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 _MOST_INDICATORS = 16  # a shorter table is cheaper to treat as columns than to scatter into
 TILE = 256  # rows; BLAS has faster kernels for products this small
@@ -14,20 +15,22 @@ _SPLIT = 512  # rows in each of the products that a GPU then adds up
 
 
 class Design(NamedTuple):
-    """How one channel's coefficients reach the rows: by a matrix, by an index, or as a scalar."""
+    """How one channel's coefficients reach the rows: by a matrix, by codes, or as a scalar."""
 
     size: int
-    matrix: Any = None
-    index: Any = None
+    matrix: jax.Array | None = None
+    codes: jax.Array | None = None
 
 
 def lookup_design(size: int, index: jax.Array) -> Design:
     if size > _MOST_INDICATORS:
-        return Design(size, index=index)
+        return Design(size, codes=index)
     return Design(size, matrix=(index[:, None] == jnp.arange(size)).astype(float))
 
 
-def summed(results: Callable[[Any], list[Any]], first: Any, stop: Any) -> list[Any]:
+def summed(
+    results: Callable[[jax.Array], Sequence[ArrayLike]], first: ArrayLike, stop: ArrayLike
+) -> list[jax.Array]:
     """The sums of ``results(i)`` over a range, as a compiled loop."""
     step = jax.jit(results)  # so that it is traced once
     zeros = [jnp.zeros(result.shape) for result in step.eval_shape(np.int64(0))]
@@ -43,8 +46,8 @@ def total(values: jax.Array, weights: jax.Array, on_cpu: bool) -> jax.Array:
 
 def projected(design: Design, values: jax.Array, weights: jax.Array, on_cpu: bool) -> jax.Array:
     """X'(weights * values)."""
-    if design.index is not None:
-        return jax.ops.segment_sum(weights * values, design.index, design.size)
+    if design.codes is not None:
+        return jax.ops.segment_sum(weights * values, design.codes, design.size)
     if design.matrix is not None:
         return total(design.matrix, weights * values, on_cpu)
     return total(values, weights, on_cpu)[None]
@@ -52,17 +55,19 @@ def projected(design: Design, values: jax.Array, weights: jax.Array, on_cpu: boo
 
 def crossed(a: Design, b: Design, values: jax.Array, weights: jax.Array, on_cpu: bool) -> jax.Array:
     """A' diag(weights * values) B."""
-    if b.matrix is None and b.index is None:
+    if b.matrix is None and b.codes is None:
         return projected(a, values, weights, on_cpu)[:, None]
-    if a.index is None and (a.matrix is None or b.index is not None):
+    if a.codes is None and (a.matrix is None or b.codes is not None):
         return crossed(b, a, values, weights, on_cpu).T
     values = weights * values
-    if b.index is not None:
-        cells = jax.ops.segment_sum(values, a.index * b.size + b.index, a.size * b.size)
+    if a.codes is not None and b.codes is not None:
+        cells = jax.ops.segment_sum(values, a.codes * b.size + b.codes, a.size * b.size)
         return cells.reshape(a.size, b.size)
+    assert b.matrix is not None
     scaled = b.matrix * values[:, None]
-    if a.index is not None:
-        return jax.ops.segment_sum(scaled, a.index, a.size)
+    if a.codes is not None:
+        return jax.ops.segment_sum(scaled, a.codes, a.size)
+    assert a.matrix is not None
     if on_cpu or len(values) % _SPLIT:
         return a.matrix.T @ scaled
     left, right = (matrix.reshape(_SPLIT, -1, matrix.shape[1]) for matrix in (a.matrix, scaled))

@@ -1,14 +1,14 @@
 """A summand's compiled derivatives, and the measures of work that shape them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import lru_cache, partial
-from typing import Any
 
 import jax
 import numpy as np
 
-from mlejax.compile.cache import Style, kernel, packed, packed_lanes, signature
-from mlejax.compile.derivatives import Kind, Summand, traced_derivatives
+from mlejax.arrays import Array
+from mlejax.compile.cache import Kernel, Style, kernel, packed, packed_lanes, signature
+from mlejax.compile.derivatives import Axes, Kind, Summand, traced_derivatives
 from mlejax.compile.xla import compiler_options
 from mlejax.data import widened
 from mlejax.trace.jax_internals import bodies
@@ -48,16 +48,21 @@ class Kernels:
         width: int,
         cost: float,
         platform: str,
-        lanes: Any = None,
+        lanes: Axes = None,
     ) -> None:
         self.summand, self.key, self.width, self.cost = summand, key, width, cost
         self.fast_on = platform if cost > HEAVY else "any"
         self.options = compiler_options(platform, is_serial=cost <= HEAVY)
-        self._made: dict[Hashable, Callable[..., Any]] = {}
+        self._made: dict[Hashable, Kernel] = {}
         self.lanes, self._has_hessian = lanes, False
 
     def __call__(
-        self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: np.ndarray | None, *arrays: Any
+        self,
+        kind: Kind,
+        absorb_zeros: bool,
+        x: np.ndarray,
+        basis: np.ndarray | None,
+        *arrays: object,
     ) -> jax.Array:
         """The packed results of `kind`. More may follow them."""
         kind = Kind.GRADIENT if kind == Kind.SLOPE else kind
@@ -79,5 +84,5 @@ class Kernels:
         return self._made[name](x, basis, *arrays)
 
 
-def widen(array: Any) -> Any:
+def widen(array: Array) -> Array:
     return array.astype(widened(array.dtype))

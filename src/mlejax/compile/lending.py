@@ -7,22 +7,21 @@ from the boundary before it, and the kernel skips the few extra elements.
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
 
-from mlejax.arrays import BOUNDARY, aligned_empty
+from mlejax.arrays import BOUNDARY, Array, Shape, aligned_empty
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Lent:
-    memory: Any
-    skip: Any
-    row_shape: tuple[int, ...] = field(metadata={"static": True})
+    memory: Array
+    skip: np.int64
+    row_shape: Shape = field(metadata={"static": True})
 
-    def rows(self, first: Any, count: int) -> jax.Array:
+    def rows(self, first: jax.Array | int, count: int) -> jax.Array:
         width = math.prod(self.row_shape)
         flat = jax.lax.dynamic_slice_in_dim(self.memory, self.skip + first * width, count * width)
         return flat.reshape(count, *self.row_shape)

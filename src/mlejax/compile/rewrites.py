@@ -1,14 +1,14 @@
 """Edits to a program that has already been differentiated."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.compile.special import replacements
-from mlejax.trace.program import Op, Program, edit_everywhere
+from mlejax.trace.program import Apply, Op, Program, edit_everywhere
 
 
 def with_absorbing_zeros(program: Program) -> Program:
@@ -31,16 +31,16 @@ def with_absorbing_zeros(program: Program) -> Program:
     return edit_everywhere(program, edit)
 
 
-def _times(plain: Any, a: Any, b: Any, **params: Any) -> jax.Array:
+def _times(plain: Apply, a: Array, b: Array, **params: object) -> jax.Array:
     return jnp.where((a == 0) | (b == 0), 0.0, plain(a, b, **params))
 
 
-def _over(plain: Any, a: Any, b: Any, **params: Any) -> jax.Array:
+def _over(plain: Apply, a: Array, b: Array, **params: object) -> jax.Array:
     return jnp.where(a == 0, 0.0, plain(a, b, **params))
 
 
-def _product(plain: Any, a: Any, b: Any, **params: Any) -> jax.Array:
-    def dot(left: Any, right: Any) -> jax.Array:
+def _product(plain: Apply, a: Array, b: Array, **params: object) -> jax.Array:
+    def dot(left: Array, right: Array) -> jax.Array:
         return plain(jnp.asarray(left, float), jnp.asarray(right, float), **params)
 
     good_a, good_b = jnp.isfinite(a), jnp.isfinite(b)
@@ -74,7 +74,7 @@ def with_fast_functions(program: Program, platform: str) -> Program:
     return edit_everywhere(program, edit)
 
 
-def _constant(program: Program, slot: int) -> Any:
+def _constant(program: Program, slot: int) -> object:
     while (op := program.producers.get(slot)) and op.name == "broadcast_in_dim":
         slot = op.inputs[0]
     return program.literals.get(slot)

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable, Collection, Container, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Shape
 from mlejax.compile.derivatives import Kind, Parts, traced_derivatives
 from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge, unrolled
-from mlejax.trace.program import Op, Program, flatten
+from mlejax.trace.program import Apply, Op, Program, flatten
 
 MOST_SCALARS = 12
 _MOST_OPERATIONS = 2500
@@ -23,14 +23,14 @@ def pairs(size: int) -> list[tuple[int, int]]:
 
 
 def scalar_derivatives(
-    function: Callable[..., jax.Array], size: int, others: Sequence[Any], kind: Kind
+    function: Callable[..., jax.Array], size: int, others: Sequence[object], kind: Kind
 ) -> Program:
     """``function(vector, *others)``, then its slopes and, for a Hessian, its `pairs`.
 
     The program's inputs are the elements of the vector and of `others`.
     """
 
-    def summand(vector: jax.Array, *rest: Any) -> Parts:
+    def summand(vector: jax.Array, *rest: object) -> Parts:
         return Parts(function(vector, *rest), None, jnp.zeros(()))
 
     eye = np.eye(size)
@@ -75,14 +75,14 @@ def prepared_row(row: Program, moving: Collection[int], by_row: Container[int]) 
     return with_selects(row.edited(edited), moving)
 
 
-def _log(*factors: Any, sign: int) -> jax.Array:
+def _log(*factors: jax.Array, sign: int) -> jax.Array:
     if not sign:
         return jnp.log(factors[0])
     (a, b), (log_a, log_b) = factors, (jnp.log(jnp.abs(factor)) for factor in factors)
     return log_a + sign * log_b + jnp.where(jnp.sign(a) * jnp.sign(b) < 0, jnp.nan, 0.0)
 
 
-def _power(exponent: Any, *factors: Any, sign: int) -> jax.Array:
+def _power(exponent: jax.Array, *factors: jax.Array, sign: int) -> jax.Array:
     return jnp.exp(exponent * _log(*factors, sign=sign))
 
 
@@ -100,12 +100,12 @@ def with_selects(program: Program, moving: Collection[int]) -> Program:
     return program.edited(edited)
 
 
-def positions(lookup: Callable[..., Any], shape: tuple[int, ...], index: Any) -> Any:
+def positions(lookup: Apply, shape: Shape, index: jax.Array) -> jax.Array:
     """The flat positions, as floats, that `lookup` reads in a table of this `shape`."""
     return lookup(np.arange(float(math.prod(shape))).reshape(shape), index)
 
 
-def _selected(lookup: Callable[..., Any], table: jax.Array, index: Any, **params: Any) -> jax.Array:
+def _selected(lookup: Apply, table: jax.Array, index: jax.Array, **params: object) -> jax.Array:
     at = positions(partial(lookup, **params), table.shape, index)
     found = jnp.full(at.shape, np.nan if table.dtype.kind == "f" else 0, table.dtype)
     for position, entry in enumerate(jnp.unstack(table.ravel())):

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.compile.derivatives import Kind
 from mlejax.compile.row_derivatives import pairs, prepared_row, scalar_derivatives, with_selects
 from mlejax.compile.unrolling import TooLarge, elements
@@ -18,7 +18,7 @@ from mlejax.trace.channels import Channels, find_channels
 from mlejax.trace.program import Program
 from mlejax.trace.rows import RowForm
 
-RowTerm = Callable[[Sequence[Any], Sequence[Any]], jax.Array]  # (row_inputs, one row of data)
+RowTerm = Callable[[Sequence[Array], Sequence[Array]], jax.Array]  # (row_inputs, one row of data)
 
 
 def channel_derivatives(channels: Channels, kind: Kind) -> Program:
@@ -26,7 +26,7 @@ def channel_derivatives(channels: Channels, kind: Kind) -> Program:
     row = prepared_row(channels.row, channels.row.inputs[:count], ())
     shapes = [types[channel.slot].shape for channel in channels.sources]
 
-    def term(vector: jax.Array, *others: Any) -> jax.Array:
+    def term(vector: jax.Array, *others: jax.Array) -> jax.Array:
         parts = jnp.split(vector, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
         results = row(*map(jnp.reshape, parts, shapes), *others)
         return sum((result.sum() for result in results), jnp.zeros(()))
@@ -45,9 +45,8 @@ def cheapest_row_term(form: RowForm, size: int) -> RowTerm:
     channels = find_channels(form)
     if 0 < channels.count < size and any(s.design is not None for s in channels.sources):
         with suppress(TooLarge):
-            return partial(
-                _by_channels, form, channels, channel_derivatives(channels, Kind.HESSIAN)
-            )
+            derivatives = channel_derivatives(channels, Kind.HESSIAN)
+            return partial(_by_channels, form, channels, derivatives)
     return replace(form, row=prepared_row(form.row, form.moving_inputs, form.row_axes)).row_term
 
 
@@ -55,8 +54,8 @@ def _by_channels(
     form: RowForm,
     channels: Channels,
     derivatives: Program,
-    row_inputs: Sequence[Any],
-    values: Sequence[Any],
+    row_inputs: Sequence[Array],
+    values: Sequence[Array],
 ) -> jax.Array:
     """The term's Taylor series in the channels, which has its value and first two derivatives."""
     row, count = form.row, channels.count

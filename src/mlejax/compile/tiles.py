@@ -6,11 +6,14 @@ row once for each point, and only the rest for each tile.
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
+from mlejax.arrays import Array
 from mlejax.compile.designs import summed
 from mlejax.compile.row_derivatives import pairs
 from mlejax.compile.unrolling import on_columns
@@ -19,6 +22,7 @@ from mlejax.trace.program import Program
 
 _CPU_VALUES = 64  # rows times lanes in a tile
 _GPU_ROWS = 64
+Count = jax.Array | np.integer | int
 
 
 class Tiling(NamedTuple):
@@ -34,7 +38,7 @@ class Tiling(NamedTuple):
         tile = next((tile for tile in range(most, most // 3, -1) if rows % tile == 0), most)
         return cls(tile, lanes, -(-rows // tile) * tile, on_cpu)
 
-    def cut(self, array: Any, rows: int) -> jax.Array:
+    def cut(self, array: ArrayLike, rows: int) -> jax.Array:
         """`array` as tiles of so many `rows`. LLVM vectorises only a long innermost loop."""
         shape = (self.rows * self.lanes,) if self.on_cpu else (self.rows, self.lanes)
         return jnp.broadcast_to(array, (rows, self.lanes)).reshape(-1, *shape)
@@ -43,10 +47,10 @@ class Tiling(NamedTuple):
 class Elements(NamedTuple):
     """The inputs of the unrolled programs, which broadcast to (rows, lanes)."""
 
-    tables: list[Any]  # that have no rows
-    columns: list[Any]
-    flags: Any  # to add to the value
-    rows: Any  # the most that any lane uses
+    tables: list[Array]  # that have no rows
+    columns: list[Array]
+    flags: jax.Array | float  # to add to the value
+    rows: Count  # the most that any lane uses
 
 
 def summed_derivatives(
@@ -55,8 +59,8 @@ def summed_derivatives(
     """A function from x to rows for the value, the gradient and the flat Hessian."""
     fixed, per_point, body = _stages(row, size, len(data.tables))
     body = with_shared_work_stored(body) if tiling.on_cpu else body
-    prepared = [data.flags, *on_columns(fixed, *data.tables, *data.columns)]
-    prepared = [tiling.cut(array, tiling.room) for array in prepared]
+    once = on_columns(fixed, *data.tables, *data.columns)
+    prepared = [tiling.cut(array, tiling.room) for array in (data.flags, *once)]
 
     def at(x: jax.Array) -> jax.Array:
         given = [*jnp.split(x, size), *data.tables]
@@ -67,7 +71,7 @@ def summed_derivatives(
             for slot, array in zip(per_point.outputs, on_columns(per_point, *given), strict=True)
         ]
 
-        def on_tile(i: Any) -> list[jax.Array]:
+        def on_tile(i: jax.Array | int) -> list[jax.Array]:
             flags, *rows = (_tile(array, i) for array in prepared)
             value, *rest = on_columns(body, *constants, *rows)
             found = list(jnp.broadcast_arrays(value + flags, *rest))
@@ -85,7 +89,7 @@ def summed_derivatives(
     return at
 
 
-def _tile(tiles: jax.Array, i: Any) -> jax.Array:
+def _tile(tiles: jax.Array, i: jax.Array | int) -> jax.Array:
     return jax.lax.dynamic_index_in_dim(tiles, i, keepdims=False, allow_negative_indices=False)
 
 

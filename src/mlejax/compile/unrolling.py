@@ -7,13 +7,14 @@ On the way the zeros of a sparse Hessian vanish and its two triangles become one
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
+from mlejax.arrays import Array, Shape
 from mlejax.trace.program import Builder, Op, Program, Type
 from mlejax.trace.row_rules import ELEMENTWISE
 
@@ -36,6 +37,8 @@ _REDUCTIONS = {
     "reduce_and": "and",
     "reduce_or": "or",
 }
+Slots = np.ndarray | int  # one for each element of an array, or one for the whole of a table
+AxisPair = tuple[Sequence[int], Sequence[int]]  # of the left and the right operand
 
 
 class TooLarge(Exception):
@@ -43,19 +46,21 @@ class TooLarge(Exception):
 
 
 def _broadcast(
-    x: np.ndarray, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any
+    x: np.ndarray, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: object
 ) -> np.ndarray:
     added = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
     return np.broadcast_to(np.expand_dims(x, added), shape)
 
 
 def _slice(
-    x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any, **_: Any
+    x: np.ndarray, start_indices: Shape, limit_indices: Shape, strides: Shape | None, **_: object
 ) -> np.ndarray:
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-def _pad(x: np.ndarray, fill: np.ndarray, padding_config: Any, **_: Any) -> np.ndarray:
+def _pad(
+    x: np.ndarray, fill: np.ndarray, padding_config: Sequence[Shape], **_: object
+) -> np.ndarray:
     if np.min(padding_config) < 0:
         raise TooLarge
     places = [
@@ -70,7 +75,7 @@ def _pad(x: np.ndarray, fill: np.ndarray, padding_config: Any, **_: Any) -> np.n
 
 
 # These only rearrange elements, so NumPy can do them on the elements' slot numbers.
-REARRANGEMENTS: dict[str, Callable[..., Any]] = {
+REARRANGEMENTS: dict[str, Callable[..., np.ndarray | list[np.ndarray]]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *xs, dimension, **_: np.concatenate(xs, dimension),
     "copy": lambda x: x,
@@ -95,7 +100,7 @@ def unrolled(program: Program, constants: Mapping[int, np.ndarray]) -> Program:
     The inputs in `constants` are folded in. Output 0 is kept exact to the last bit.
     """
     graph = _Graph()
-    slots: dict[int, Any] = {}
+    slots: dict[int, Slots] = {}
     inputs = []
     for slot, value in {**program.literals, **constants}.items():
         number = partial(graph.number, dtype=program.types[slot].dtype)
@@ -109,7 +114,7 @@ def unrolled(program: Program, constants: Mapping[int, np.ndarray]) -> Program:
             slots[slot] = inputs[-1]
         else:
             slots[slot] = _each(lambda _, dtype=dtype: graph.slot(Type((), dtype)), np.empty(shape))
-            inputs.extend(slots[slot].ravel().tolist())
+            inputs.extend(np.ravel(slots[slot]).tolist())
     exact = program.upstream(program.outputs[:1])
     for op in program.ops:
         graph.is_exact = op.outputs[0] in exact
@@ -130,31 +135,34 @@ def _each(function: Callable[..., int], *arrays: np.ndarray) -> np.ndarray:
 class _Graph(Builder):
     is_exact = True
 
-    def number(self, value: Any, dtype: Any) -> int:
+    def number(self, value: ArrayLike, dtype: DTypeLike) -> int:
         return self.constant(value, Type((), np.dtype(dtype)))
 
-    def unroll(self, op: Op, operands: list[Any], program: Program) -> Sequence[Any]:
+    def unroll(self, op: Op, operands: list[Slots], program: Program) -> Sequence[np.ndarray]:
         shape, dtype = program.types[op.outputs[0]]
-        if any(isinstance(operand, int) for operand in operands):
+        arrays = [operand for operand in operands if not isinstance(operand, int)]
+        if len(arrays) < len(operands):
             if op.name != "gather":
                 raise TooLarge
         elif op.name in REARRANGEMENTS:
             result = REARRANGEMENTS[op.name](*operands, **op.params)
             return result if isinstance(result, list) else [result]
         elif op.name in ELEMENTWISE:
-            return [_each(lambda *slots: self.elementwise(op, slots, dtype), *operands)]
+            return [_each(lambda *slots: self.elementwise(op, slots, dtype), *arrays)]
         elif op.name == "iota":
             counts = np.indices(shape)[op.params["dimension"]]
             return [_each(partial(self.number, dtype=dtype), counts)]
         elif op.name in _REDUCTIONS:
             axes = op.params["axes"]
-            terms = np.moveaxis(operands[0], axes, range(len(axes))).reshape(-1, *shape)
+            terms = np.moveaxis(arrays[0], axes, range(len(axes))).reshape(-1, *shape)
             return [reduce(partial(_each, partial(self.binary, _REDUCTIONS[op.name])), terms)]
         elif op.name == "dot_general" and all(program.types[s].dtype == dtype for s in op.inputs):
-            return [self.dot(*operands, *op.params["dimension_numbers"]).reshape(shape)]
+            return [self.dot(arrays[0], arrays[1], *op.params["dimension_numbers"]).reshape(shape)]
         return self.opaque(op, operands, [program.types[slot] for slot in op.outputs])
 
-    def dot(self, left: np.ndarray, right: np.ndarray, summed: Any, batched: Any) -> np.ndarray:
+    def dot(
+        self, left: np.ndarray, right: np.ndarray, summed: AxisPair, batched: AxisPair
+    ) -> np.ndarray:
         def arranged(x: np.ndarray, side: int) -> np.ndarray:
             first = [*summed[side], *batched[side]]
             sizes = [math.prod(x.shape[axis] for axis in axes[side]) for axes in (summed, batched)]
@@ -167,7 +175,7 @@ class _Graph(Builder):
     def binary(self, name: str, a: int, b: int) -> int:
         return self.elementwise(Op(name, _BINARY[name], {}, (), ()), (a, b), self.types[a].dtype)
 
-    def elementwise(self, op: Op, slots: Sequence[int], dtype: Any) -> int:
+    def elementwise(self, op: Op, slots: Sequence[int], dtype: np.dtype) -> int:
         name = "add" if op.name == "add_any" else op.name
         values = [self.literals.get(slot) for slot in slots]
         a, b = slots[0], slots[-1]
@@ -197,7 +205,7 @@ class _Graph(Builder):
             op = Op(name, lax.div, {}, (), ())
         return self.add(op._replace(inputs=tuple(slots)), [Type((), dtype)])[0]
 
-    def opaque(self, op: Op, operands: list[Any], results: list[Type]) -> list[np.ndarray]:
+    def opaque(self, op: Op, operands: list[Slots], results: list[Type]) -> list[np.ndarray]:
         """Keep `op` on arrays, packing its operands and unpacking its results."""
         shapes = tuple(None if isinstance(operand, int) else operand.shape for operand in operands)
         inputs = tuple(slot for operand in operands for slot in np.ravel(operand).tolist())
@@ -213,8 +221,8 @@ class _Graph(Builder):
 
 
 def _packed(
-    op: Op, *elements: Any, packing: Sequence[tuple[int, ...] | None], **params: Any
-) -> list[Any]:
+    op: Op, *elements: jax.Array, packing: Sequence[Shape | None], **params: object
+) -> list[jax.Array]:
     """Run `op` at every position in the broadcast `elements`. A packing of None is a table."""
     supply = iter(elements)
     groups = [[next(supply) for _ in np.ndindex(shape or ())] for shape in packing]
@@ -235,7 +243,7 @@ def _packed(
     ]
 
 
-def on_columns(program: Program, *values: Any) -> list[Any]:
+def on_columns(program: Program, *values: ArrayLike) -> list[jax.Array]:
     """Run an unrolled program on arrays of equal rank that broadcast against each other."""
 
     def broadcasting(op: Op) -> Op:
@@ -248,7 +256,7 @@ def on_columns(program: Program, *values: Any) -> list[Any]:
     return program.edited(broadcasting)(*values)
 
 
-def elements(array: Any, batch_axes: int) -> list[Any]:
+def elements(array: Array, batch_axes: int) -> list[Array]:
     """The inputs that `array` supplies to an unrolled program. Its first axes are the batch."""
     if math.prod(array.shape[batch_axes:]) > LARGEST_UNROLLED:
         if batch_axes:

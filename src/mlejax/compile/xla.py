@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ _CHEAP = frozenset(
 
 def compiler_options(platform: str, is_serial: bool) -> CompilerOptions:
     """A kernel `is_serial` if it is brief, or if we keep the cores busy ourselves."""
-    options = (
+    options: CompilerOptions = (
         ("xla_cpu_prefer_vector_width", 512),  # else it uses half of a 512-bit register
         ("xla_backend_optimization_level", 1),  # compiles in half the time, and is no slower
         *[("xla_disable_hlo_passes", "cpu-parallel-task-assigner")] * is_serial,
@@ -84,7 +84,7 @@ def with_shared_work_stored(program: Program) -> Program:
     return replace(program, ops=tuple(reversed(ops)))
 
 
-def _storing(apply: Callable[..., jax.Array], *operands: Any, **params: Any) -> jax.Array:
+def _storing(apply: Callable[..., jax.Array], *operands: jax.Array, **params: object) -> jax.Array:
     return stored(apply(*operands, **params))
 
 
@@ -104,7 +104,7 @@ def _over_one(x: jax.Array) -> jax.Array:
     return x / _hidden_one(lax.bitcast_convert_type(x, jnp.int64))
 
 
-def _hidden_one(bits: Any) -> jax.Array:
+def _hidden_one(bits: jax.Array) -> jax.Array:
     """1.0, which to XLA depends on `bits`, and to LLVM after it does not."""
     zero = lax.shift_right_logical(lax.shift_right_logical(bits, np.int64(63)), np.int64(1))
     return lax.bitcast_convert_type(zero | np.float64(1).view(np.int64), jnp.float64)

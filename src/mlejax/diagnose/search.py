@@ -147,7 +147,7 @@ def _is_concave_by_parts(problems: Batch, point: Point, scaled: np.ndarray) -> b
     pull = point.gradient * path.bend
     is_fine = diagonal(point.information) * path.rate >= pull
     # A dispersion levels off towards zero. With many rows, it is enough that it rises from there.
-    has_many_rows = problems.objective.rows >= _MANY_ROWS * len(is_scale)
+    has_many_rows = problems.objective.rows >= _MANY_ROWS * is_scale.size
     is_fine |= (pull > 0) & has_many_rows & (others.size > 0)
     return bool(is_fine[:, is_scale].all()) and _are_definite(scaled[:, others[:, None], others])
 

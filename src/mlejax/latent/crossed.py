@@ -7,15 +7,17 @@ it is eliminated group by group. What remains, ``D - B' inv(A) B``, is factorise
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mlejax.data.grouping import Grouping, lookup, summed
-from mlejax.latent.factors import Large, Small, damped, diagonal, large, small
+from mlejax.latent.factors import Damping, Large, Small, damped, diagonal, large, small
 from mlejax.latent.modes import Expansion, expanded, slopes
+
+Blocks = tuple[jax.Array, jax.Array, jax.Array]  # A, the cells of B, and D
 
 MOST_DENSE = 4000  # coordinates outside the largest factor
 _PRODUCT_ADVANTAGE = 4  # how much larger than the list of pairs a dense B may be
@@ -137,7 +139,7 @@ class Crossed:
     def gradient(self, u: jax.Array) -> jax.Array:
         return self._gathered(slopes(*self._shifted(u))) - self._precision() * u
 
-    def expansion(self, u: jax.Array) -> Expansion:
+    def expansion(self, u: jax.Array) -> Expansion[Blocks]:
         first, size, index = self.structure.first, self.structure.size, self.structure.index
         groups, _, own = self.structure.cells
         value, gradient, curvature = expanded(*self._shifted(u))
@@ -151,12 +153,15 @@ class Crossed:
         total = value.sum() - (precision * u * u).sum(0) / 2
         return Expansion(total, self._gathered(gradient) - precision * u, blocks)
 
-    def factor(self, curvature: Any, damping: Any = None, same: Any = None) -> Eliminated:
+    def factor(
+        self, curvature: Blocks, damping: Damping = None, same: Eliminated | None = None
+    ) -> Eliminated:
         own, shared, rest = curvature
         first = small(own, damping)
         coupling = first.at(self.structure.cells[0]).forward(shared)
         remainder = damped(rest, damping) - self.structure.gram(coupling)
-        return Eliminated(self.structure, first, coupling, large(remainder, same and same.rest))
+        earlier = same.rest if same else None
+        return Eliminated(self.structure, first, coupling, large(remainder, earlier))
 
     def _precision(self) -> jax.Array:
         count = self.structure.coordinates

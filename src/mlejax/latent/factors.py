@@ -4,15 +4,17 @@ A matrix that is not positive definite gives NaN. `damping` adds that multiple o
 diagonal's magnitude to it first.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import cho_solve
 
 from mlejax.data.grouping import lookup
 
 _LEAST_PIVOT = 1e-13  # as a share of its diagonal element
+Damping = jax.Array | None
 
 
 class Small(NamedTuple):
@@ -20,14 +22,14 @@ class Small(NamedTuple):
 
     rows: list[list[jax.Array]]
 
-    def forward(self, b: Any) -> jax.Array:
+    def forward(self, b: jax.Array) -> jax.Array:
         """``inv(L) @ b``."""
         x: list[jax.Array] = []
         for i, row in enumerate(self.rows):
             x.append(_less(b[i], row, x) / row[i])
         return jnp.stack(x)
 
-    def backward(self, b: Any) -> jax.Array:
+    def backward(self, b: jax.Array) -> jax.Array:
         """``inv(L.T) @ b``."""
         x: list[jax.Array] = []
         for i in reversed(range(len(self.rows))):
@@ -45,11 +47,11 @@ class Small(NamedTuple):
         """The diagonals of the matrices' inverses."""
         return jnp.stack([(self.forward(unit) ** 2).sum(0) for unit in jnp.eye(len(self.rows))])
 
-    def at(self, index: Any) -> "Small":
+    def at(self, index: np.ndarray) -> "Small":
         return Small([[lookup(entry, index) for entry in row] for row in self.rows])
 
 
-def small(matrices: jax.Array, damping: Any = None) -> Small:
+def small(matrices: jax.Array, damping: Damping = None) -> Small:
     """The factors of `matrices`, which have shape (size, size, many)."""
     rows: list[list[jax.Array]] = []
     for i in range(len(matrices)):
@@ -104,7 +106,7 @@ def diagonal(matrix: jax.Array) -> jax.Array:
     return jax.lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
-def damped(matrix: jax.Array, damping: Any) -> jax.Array:
+def damped(matrix: jax.Array, damping: Damping) -> jax.Array:
     return matrix if damping is None else matrix + damping * jnp.eye(len(matrix)) * jnp.abs(matrix)
 
 

@@ -1,30 +1,46 @@
 """The modes of a batch of integrands, with exact first and second derivatives."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from mlejax.latent.factors import Damping
+
 _MOST_STEPS = 200
 _SETTLED = 1e-9  # a Newton step of this squared length leaves an error of about this size
 _TRUSTED = 1e-6  # the gain from a shorter step may be lost in the value's rounding
+_LEAST_DAMPING = 1e-3  # below this it is dropped
 
 
-class Expansion(NamedTuple):
+class Factor(Protocol):
+    """The Cholesky factors of a batch of matrices."""
+
+    def solve(self, b: jax.Array) -> jax.Array: ...
+
+    def half_log_det(self) -> jax.Array: ...
+
+
+T = TypeVar("T")
+Curvature = TypeVar("Curvature")  # minus the Hessian, in the form that suits an integrand
+F = TypeVar("F", bound=Factor)
+
+
+class Expansion(NamedTuple, Generic[Curvature]):
     value: jax.Array  # (batch,)
     gradient: jax.Array  # (coordinates, batch)
-    curvature: Any  # minus the Hessian, in the form that the integrand's `factor` takes
+    curvature: Curvature
 
 
-class Integrand(Protocol):
+class Integrand(Protocol[Curvature, F]):
     """The logarithms of a batch of functions to integrate. Points are (coordinates, batch)."""
 
     def gradient(self, u: jax.Array) -> jax.Array: ...
 
-    def expansion(self, u: jax.Array) -> Expansion: ...
+    def expansion(self, u: jax.Array) -> Expansion[Curvature]: ...
 
-    def factor(self, curvature: Any, damping: Any = None, same: Any = None) -> Any:
+    def factor(self, curvature: Curvature, damping: Damping = None, same: F | None = None) -> F:
         """`same` is an earlier factor of this curvature, which carries no derivatives."""
 
 
@@ -37,27 +53,29 @@ def slopes(shifted: Callable[[jax.Array], jax.Array], size: int) -> jax.Array:
     return _forward(shifted, jnp.zeros(size))[1]
 
 
-def expanded(shifted: Callable[[jax.Array], jax.Array], size: int) -> Expansion:
+def expanded(shifted: Callable[[jax.Array], jax.Array], size: int) -> Expansion[jax.Array]:
     """Like `slopes`, with the value and minus the second derivatives."""
     (value, first), (_, second) = _forward(lambda t: _forward(shifted, t), jnp.zeros(size))
     return Expansion(value, first, -second)
 
 
-def _forward(function: Callable[[jax.Array], Any], t: jax.Array) -> tuple[Any, Any]:
+def _forward(function: Callable[[jax.Array], T], t: jax.Array) -> tuple[T, T]:
     return jax.vmap(lambda v: jax.jvp(function, (t,), (v,)), out_axes=(None, 0))(jnp.eye(len(t)))
 
 
-class Peak(NamedTuple):
+class Peak(NamedTuple, Generic[F]):
     mode: jax.Array
     value: jax.Array
-    factor: Any
+    factor: F
 
     def laplace(self) -> jax.Array:
         """The log of the integral, less ``log(2 pi) / 2`` for each coordinate."""
         return self.value - self.factor.half_log_det()
 
 
-def peak(at: Callable[[jax.Array], Integrand], theta: jax.Array, start: jax.Array) -> Peak:
+def peak(
+    at: Callable[[jax.Array], Integrand[Curvature, F]], theta: jax.Array, start: jax.Array
+) -> Peak[F]:
     """The maximum of each of the integrands ``at(theta)``; NaN where none is found.
 
     The search is hidden from differentiation. Each later step with the mode's own Hessian
@@ -74,20 +92,20 @@ def peak(at: Callable[[jax.Array], Integrand], theta: jax.Array, start: jax.Arra
     return Peak(mode, value, integrand.factor(curvature, same=factor))
 
 
-class _Search(NamedTuple):
+class _Search(NamedTuple, Generic[Curvature]):
     point: jax.Array
-    here: Expansion
+    here: Expansion[Curvature]
     damping: jax.Array
     is_done: jax.Array
     steps: jax.Array
 
 
-def _search(integrand: Integrand, start: jax.Array) -> tuple[jax.Array, Any]:
+def _search(integrand: Integrand[Curvature, F], start: jax.Array) -> tuple[jax.Array, Curvature]:
     """Newton's method, damped where a step fails or the integrand is not log-concave."""
     # One trace serves both the shapes and the loop, whose first pass evaluates the start.
     expansion = jax.jit(integrand.expansion, inline=True)
 
-    def advance(old: _Search) -> _Search:
+    def advance(old: _Search[Curvature]) -> _Search[Curvature]:
         is_first = old.steps == 0
         step = integrand.factor(old.here.curvature, old.damping).solve(old.here.gradient)
         step = jnp.where(is_first, 0.0, step)
@@ -100,7 +118,7 @@ def _search(integrand: Integrand, start: jax.Array) -> tuple[jax.Array, Any]:
             (old.point + step, trial),
             (old.point, old.here),
         )
-        eased = jnp.where(old.damping > 1e-3, old.damping / 5, 0.0)
+        eased = jnp.where(old.damping > _LEAST_DAMPING, old.damping / 5, 0.0)
         damping = jnp.where(is_better, eased, jnp.maximum(4 * old.damping, 0.25))
         has_arrived = is_better & (old.damping == 0) & (length < _SETTLED)
         is_done = old.is_done | jnp.where(is_first, ~is_finite, has_arrived)

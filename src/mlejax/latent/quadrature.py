@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ import numpy as np
 import scipy
 
 from mlejax.data.grouping import Grouping
-from mlejax.latent.factors import Small, small
+from mlejax.latent.factors import Damping, Small, small
 from mlejax.latent.modes import Expansion, Peak, expanded, peak, slopes
 
 # (parameters, effects of shape (size, terms)) -> the terms, each depending on its own effects
@@ -35,12 +34,14 @@ class ByGroup:
     def gradient(self, u: jax.Array) -> jax.Array:
         return self.grouping.total(slopes(self._shifted(u), len(u))) - u
 
-    def expansion(self, u: jax.Array) -> Expansion:
+    def expansion(self, u: jax.Array) -> Expansion[jax.Array]:
         value, gradient, curvature = map(self.grouping.total, expanded(self._shifted(u), len(u)))
         prior = jnp.eye(len(u))[..., None]
         return Expansion(value - (u * u).sum(0) / 2, gradient - u, curvature + prior)
 
-    def factor(self, curvature: jax.Array, damping: Any = None, same: Any = None) -> Small:
+    def factor(
+        self, curvature: jax.Array, damping: Damping = None, same: Small | None = None
+    ) -> Small:
         return small(curvature, damping)
 
     def _shifted(self, u: jax.Array) -> Callable[[jax.Array], jax.Array]:
@@ -48,7 +49,9 @@ class ByGroup:
         return lambda shift: self.conditional(self.theta, effects + shift[:, None])
 
 
-def group_peaks(conditional: Conditional, grouping: Grouping, size: int, theta: jax.Array) -> Peak:
+def group_peaks(
+    conditional: Conditional, grouping: Grouping, size: int, theta: jax.Array
+) -> Peak[Small]:
     return peak(partial(ByGroup, conditional, grouping), theta, jnp.zeros((size, grouping.count)))
 
 

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mlejax.data.grouping import lookup
-from mlejax.latent.factors import Large, damped, large
-from mlejax.latent.modes import Expansion, Integrand, expanded, peak, slopes
+from mlejax.latent.crossed import Eliminated
+from mlejax.latent.factors import Damping, Large, damped, large
+from mlejax.latent.modes import Curvature, Expansion, Integrand, expanded, peak, slopes
+
+Dense = TypeVar("Dense", Large, Eliminated)  # factors whose last coordinates may be coefficients
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,11 +25,13 @@ class Whole:
     def gradient(self, u: jax.Array) -> jax.Array:
         return slopes(lambda shift: self.total(u[:, 0] + shift), len(u))[:, None]
 
-    def expansion(self, u: jax.Array) -> Expansion:
+    def expansion(self, u: jax.Array) -> Expansion[jax.Array]:
         value, gradient, curvature = expanded(lambda shift: self.total(u[:, 0] + shift), len(u))
         return Expansion(value[None], gradient[:, None], curvature)
 
-    def factor(self, curvature: jax.Array, damping: Any = None, same: Any = None) -> Large:
+    def factor(
+        self, curvature: jax.Array, damping: Damping = None, same: Large | None = None
+    ) -> Large:
         return large(damped(curvature, damping), same)
 
 
@@ -39,7 +44,10 @@ def with_coefficients(theta: jax.Array, positions: np.ndarray, values: jax.Array
 
 
 def restricted_loglik(
-    at: Callable[[jax.Array], Integrand], effects: int, positions: np.ndarray, theta: jax.Array
+    at: Callable[[jax.Array], Integrand[Curvature, Dense]],
+    effects: int,
+    positions: np.ndarray,
+    theta: jax.Array,
 ) -> jax.Array:
     """The integral over `effects` coordinates and then the coefficients at `positions`.
 

@@ -1,14 +1,15 @@
 """Independent rows, evaluated a block at a time by differentiating in all the parameters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from copy import copy
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.compile.derivatives import Kind, Parts
 from mlejax.compile.kernels import Kernels, operations, widen, widest
 from mlejax.objective.feeds import Block, Feed, opened
@@ -19,7 +20,11 @@ from mlejax.trace.rows import RowForm
 
 
 def row_parts(
-    form: RowForm, x: jax.Array, tables: Sequence[Any], columns: Sequence[Any], weights: jax.Array
+    form: RowForm,
+    x: jax.Array,
+    tables: Sequence[Array],
+    columns: Sequence[Array],
+    weights: Array | None,
 ) -> Parts:
     results = form.before_rows(x, *map(widen, tables))
     row_inputs, scalars = results[: form.row_inputs], results[form.row_inputs :]
@@ -32,9 +37,9 @@ def _block_parts(
     checked: Sequence[bool],
     size: int,
     x: jax.Array,
-    tables: Sequence[Any],
+    tables: Sequence[Array],
     block: Block,
-    share: Any,
+    share: jax.Array,
 ) -> Parts:
     columns, weights, _ = opened(block, size)
     terms, _, scalar = row_parts(form, x, tables, columns, weights)
@@ -43,7 +48,7 @@ def _block_parts(
     return Parts(terms, weights, scalar * share * (block.span[2] - block.span[1]) + poison(watched))
 
 
-def nan_flags(array: jax.Array) -> Any:
+def nan_flags(array: Array) -> jax.Array | float:
     """NaN for each element that is not finite, and zero for the others.
 
     Added to the value, these check large data without a pass of its own, even where the
@@ -52,12 +57,12 @@ def nan_flags(array: jax.Array) -> Any:
     return jnp.where(jnp.abs(array) < np.inf, 0.0, jnp.nan) if array.dtype.kind == "f" else 0.0
 
 
-def poison(arrays: Sequence[jax.Array]) -> Any:
+def poison(arrays: Sequence[Array]) -> jax.Array | float:
     """The total of all the `nan_flags`."""
     return sum(jnp.sum(nan_flags(array)) for array in arrays)
 
 
-def row_key(likelihood: Likelihood, *details: Any) -> Any:
+def row_key(likelihood: Likelihood, *details: Hashable) -> Hashable:
     """A key for code made from the row form. It does not involve the number of rows."""
     form = likelihood.rows
     assert form is not None
@@ -78,7 +83,7 @@ class BlockObjective(Objective):
         self._kernels: dict[int, Kernels] = {}
 
     def on_block(
-        self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: Any, block: Block
+        self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: np.ndarray | None, block: Block
     ) -> jax.Array:
         size, form = self.feed.block_rows, self.form
         if size not in self._kernels:

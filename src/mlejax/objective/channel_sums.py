@@ -9,11 +9,11 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from mlejax.arrays import Array
 from mlejax.compile.derivatives import Kind
@@ -112,8 +112,8 @@ def row_results(
     count, inputs = len(values), plan.other_inputs(fixed_inputs, rows.columns)
     skipped = plan.kind == Kind.SLOPE  # the term, and whatever only it needs
     program = plan.row.section(plan.row.inputs, plan.row.outputs[skipped:])
-    found = on_columns(program, *values, *inputs)
-    results = [jnp.broadcast_to(r, (plan.size,)) for r in ([0.0, *found] if skipped else found)]
+    found: list[ArrayLike] = [*[0.0] * skipped, *on_columns(program, *values, *inputs)]
+    results = [jnp.broadcast_to(result, (plan.size,)) for result in found]
     if rows.is_weighted:
         results = [jnp.where(rows.weights != 0, result, 0.0) for result in results]
     term, slopes, entries = results[0], results[1 : 1 + count], results[1 + count :]
@@ -130,8 +130,8 @@ def row_results(
 
 
 def compiled_sums(
-    plan: Pass, on_cpu: bool, coefficients: jax.Array, fixed_inputs: Sequence[Any], block: Block
-) -> list[Any]:
+    plan: Pass, on_cpu: bool, coefficients: jax.Array, fixed_inputs: Sequence[Array], block: Block
+) -> Sequence[ArrayLike]:
     """On a CPU the block is taken in tiles, each of which stays in the cache while it is used.
 
     A block that is longer than `plan.size` is all the rows on a device, and is taken in windows.
@@ -140,7 +140,7 @@ def compiled_sums(
     length = getattr(block.columns[0], "shape", (plan.size,))[0]
     if length > plan.size:
 
-        def window(i: jax.Array) -> list[Any]:
+        def window(i: jax.Array) -> Sequence[ArrayLike]:
             span = window_span(i * plan.size, plan.size, length, jnp)
             return one(plan, block=block._replace(span=span), offset=0)
 
@@ -157,10 +157,10 @@ def _tile_sums(
     plan: Pass,
     on_cpu: bool,
     coefficients: jax.Array,
-    fixed_inputs: Sequence[Any],
+    fixed_inputs: Sequence[Array],
     block: Block,
-    offset: Any,
-) -> list[Any]:
+    offset: jax.Array | int,
+) -> list[jax.Array | float]:
     rows = opened(block, plan.size, offset)
     designs, values = _designs(plan, coefficients, fixed_inputs, rows.columns)
     term, slopes, entries = row_results(plan, values, fixed_inputs, rows)
@@ -173,8 +173,8 @@ def _tile_sums(
 
 
 def _designs(
-    plan: Pass, coefficients: jax.Array, fixed_inputs: Sequence[Any], columns: Sequence[Any]
-) -> tuple[list[Design], list[Any]]:
+    plan: Pass, coefficients: jax.Array, fixed_inputs: Sequence[Array], columns: Sequence[Array]
+) -> tuple[list[Design], list[jax.Array]]:
     """Each channel's design and its values in the block."""
     channels, types = plan.channels, plan.channels.row.types
     in_row = jax.vmap(lambda *row: channels.designs(*fixed_inputs, *plan.form.shaped(row)))
@@ -200,8 +200,8 @@ def _designs(
 
 
 def weighted_rows(
-    plan: Pass, values: Sequence[Any], fixed_inputs: Sequence[Any], block: Block
-) -> list[Any]:
+    plan: Pass, values: Sequence[Array], fixed_inputs: Sequence[Array], block: Block
+) -> list[jax.Array | float]:
     """The compiled middle of `blas_sums`. Whatever meets no matrix is summed here."""
     rows = opened(block, plan.size)
     term, slopes, entries = row_results(plan, values, fixed_inputs, rows)
@@ -215,9 +215,9 @@ def weighted_rows(
 
 def blas_sums(
     plan: Pass,
-    rows: Callable[..., Any],
+    rows: Callable[..., Sequence[jax.Array]],
     coefficients: np.ndarray,
-    fixed_inputs: Sequence[Any],
+    fixed_inputs: Sequence[Array],
     block: Block,
 ) -> np.ndarray:
     """`rows` is `weighted_rows`, compiled."""

@@ -1,12 +1,12 @@
 """Rows on one or more JAX devices."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import cache, partial
 from itertools import cycle
-from typing import Any
+from types import ModuleType
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ _RESIDENT_SHARE = 0.7  # of a device's free memory
 Piece = tuple[tuple[jax.Array, ...], jax.Array | None]  # the columns and weights on one device
 
 
-def default_devices(arrays: Sequence[Any]) -> list[Any]:
+def default_devices(arrays: Sequence[Array]) -> list[jax.Device]:
     """Where the data already is, or else JAX's default device."""
     placed = [array for array in arrays if isinstance(array, jax.Array)]
     if placed:
@@ -31,13 +31,13 @@ def default_devices(arrays: Sequence[Any]) -> list[Any]:
     return [jax_internals.default_device()]
 
 
-def free_bytes(device: Any) -> float:
+def free_bytes(device: jax.Device) -> float:
     stats = device.memory_stats() or {}
     return stats.get("bytes_limit", np.inf) - stats.get("bytes_in_use", 0)
 
 
 def device_feed(
-    columns: Sequence[Any], weights: np.ndarray | None, devices: Sequence[Any], count: int
+    columns: Sequence[Array], weights: np.ndarray | None, devices: Sequence[jax.Device], count: int
 ) -> Feed:
     """Data that is on the local `devices` stays where it is; other data is sent there in pieces."""
     largest = max(columns, key=np.size)
@@ -51,7 +51,7 @@ def device_feed(
     return UploadFeed([np.asarray(column) for column in columns], weights, devices, block_rows)
 
 
-def _block_rows(count: int, columns: Sequence[Any]) -> int:
+def _block_rows(count: int, columns: Sequence[Array]) -> int:
     row_bytes = 8 * sum(column.size // len(column) for column in columns)
     most = np.log2(max(_BLOCK_BYTES // row_bytes, 2**10))
     return 2 ** int(np.clip(np.ceil(np.log2(count)), 10, most))
@@ -76,18 +76,20 @@ def _row_shards(
     return [jax.tree.map(partial(part, shard), (tuple(columns), weights)) for shard in shards]
 
 
-def _total(function: Callable[[Block], Any], blocks: Iterator[Block], in_flight: int) -> np.ndarray:
+def _total(function: BlockSum, blocks: Iterator[Block], in_flight: int) -> np.ndarray:
     """The sum over `blocks`, keeping `in_flight` calls ahead of the results."""
-    total, pending = np.zeros(()), deque[Any]()
+    total, pending = np.zeros(()), deque[jax.Array]()
     for block in blocks:
-        pending.append(function(block))
-        pending[-1].copy_to_host_async()
+        result = function(block)
+        assert isinstance(result, jax.Array)
+        pending.append(result)
+        result.copy_to_host_async()
         if len(pending) > in_flight:
             total = total + np.asarray(pending.popleft())
     return sum(map(np.asarray, pending), total)
 
 
-def window_span(first: Any, size: int, length: int, xp: Any) -> Any:
+def window_span(first: jax.Array | int, size: int, length: int, xp: ModuleType) -> Array:
     """The span of the `size` rows from `first`. The last window slides back to stay inside."""
     start = xp.minimum(first, length - size)
     return xp.stack([start, first - start, size + 0 * start])
@@ -99,7 +101,7 @@ class ResidentFeed(Feed):
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self.pieces, first = pieces, pieces[0][0]
         lengths = [len(columns[0]) for columns, _ in pieces]
-        self.count, self.platform = sum(lengths), first[0].device.platform
+        self.count, self.platform = sum(lengths), next(iter(first[0].devices())).platform
         self.block_rows = min(_block_rows(max(lengths), first), *lengths)
 
     def blocks(self) -> Iterator[Block]:
@@ -139,7 +141,7 @@ class UploadFeed(Feed):
         self,
         columns: Sequence[np.ndarray],
         weights: np.ndarray | None,
-        devices: Sequence[Any],
+        devices: Sequence[jax.Device],
         block_rows: int,
         is_urgent: bool = False,
     ) -> None:
@@ -154,12 +156,12 @@ class UploadFeed(Feed):
         with ThreadPoolExecutor(_UPLOADS) if is_urgent else nullcontext(_uploaders()) as pool:
             self._resident = [pool.submit(self._upload, *place) for place in kept]
 
-    def _upload(self, first: int, device: Any) -> Block:
+    def _upload(self, first: int, device: jax.Device) -> Block:
         block = host_block(self.columns, self.weights, first, self.block_rows)
         return jax.block_until_ready(jax.device_put(block, device))
 
     def blocks(self) -> Iterator[Block]:
-        ahead = deque[Future](self._resident)
+        ahead = deque[Future[Block]](self._resident)
         for place in self._places[len(ahead) :]:
             ahead.append(_uploaders().submit(self._upload, *place))
             while len(ahead) > _UPLOADS:
@@ -167,7 +169,7 @@ class UploadFeed(Feed):
         while ahead:
             yield ahead.popleft().result()
 
-    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
+    def total(self, function: BlockSum, tile: int = 0) -> np.ndarray:
         fits = len(self._resident) == len(self._places)
         return _total(function, self.blocks(), _UNLIMITED if fits else len(self.devices))
 

@@ -1,11 +1,11 @@
 """Scores of rows with linear predictors, without forming the matrix of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.objective.channel_sums import Pass, row_results
 from mlejax.objective.feeds import Block, HostFeed, host_block, opened
 from mlejax.objective.scores import Scores
@@ -18,10 +18,10 @@ _COPIED_VALUES = 2**20  # in one that must first be converted
 def factored_scores(
     plan: Pass,
     feed: HostFeed,
-    kernel: Callable[..., Any],
+    kernel: Callable[..., Sequence[jax.Array]],
     coefficients: np.ndarray,
     jacobian: np.ndarray | None,
-    row_inputs: Sequence[Any],
+    row_inputs: Sequence[Array],
 ) -> Iterator[Scores]:
     """`kernel` is `row_slopes`, compiled."""
     used = {at for at in plan.matrices if at is not None}
@@ -52,6 +52,6 @@ def factored_scores(
 
 
 def row_slopes(
-    plan: Pass, values: Sequence[Any], fixed_inputs: Sequence[Any], block: Block
+    plan: Pass, values: Sequence[Array], fixed_inputs: Sequence[Array], block: Block
 ) -> list[jax.Array]:
     return row_results(plan, values, fixed_inputs, opened(block, plan.size))[1]

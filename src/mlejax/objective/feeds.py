@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from mlejax.objective.threads import in_parallel
 
 _BLOCKS_PER_TASK = 8
 _PARALLEL_FROM = 2**15  # values
+T = TypeVar("T")
 
 
 class Block(NamedTuple):
@@ -25,9 +26,9 @@ class Block(NamedTuple):
     a zero weight would not cancel a term that is infinite.
     """
 
-    columns: tuple[Any, ...]
-    weights: Any
-    span: np.ndarray
+    columns: tuple[Array | Lent | None, ...]  # None for one that is not read
+    weights: Array | Lent | None
+    span: Array
 
 
 BlockSum = Callable[[Block], Array]
@@ -78,7 +79,7 @@ def spread_rows(total: int, count: int, rng: np.random.Generator) -> np.ndarray:
     return edges[:-1] + (rng.random(count) * np.diff(edges)).astype(int)
 
 
-def sum_over(function: Callable[[Any], Any], items: Iterable[Any]) -> np.ndarray:
+def sum_over(function: Callable[[T], Array], items: Iterable[T]) -> np.ndarray:
     with np.errstate(all="ignore"):
         return sum((np.asarray(function(item)) for item in items), np.zeros(()))
 
@@ -93,7 +94,7 @@ class Feed(ABC):
         """One pass over the rows, in order."""
 
     @abstractmethod
-    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
+    def total(self, function: BlockSum, tile: int = 0) -> np.ndarray:
         """The sum of `function` over the blocks, the same whatever the number of cores.
 
         It may be a JAX array that is still being computed.
@@ -152,10 +153,10 @@ class HostFeed(Feed):
             self._ends[tile, first] = block
         return block
 
-    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
+    def total(self, function: BlockSum, tile: int = 0) -> np.ndarray:
         block = partial(self._lent_block, tile) if tile else self._block
         if len(self._starts) == 1:
-            return function(block(0))
+            return function(block(0))  # type: ignore[return-value]  # left to be waited for
         task = partial(sum_over, lambda first: function(block(first)))
         if self.in_turn or sum(column.size for column in self.columns) < _PARALLEL_FROM:
             return task(self._starts)

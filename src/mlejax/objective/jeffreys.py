@@ -1,8 +1,8 @@
 """The Jeffreys penalty: half the log determinant of the observed information."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from mlejax.objective.whole import WholeObjective
 from mlejax.trace.likelihood import Likelihood
 
 
-def with_jeffreys(summand: Summand, free: tuple[int, ...], x: jax.Array, *arrays: Any) -> Parts:
+def with_jeffreys(summand: Summand, free: tuple[int, ...], x: jax.Array, *arrays: object) -> Parts:
     """`summand` plus the penalty in the `free` coordinates; NaN where it is not concave."""
     chosen = np.array(free, int)
     hessian = jax.hessian(lambda x: summand(x, *arrays).total())(x)
@@ -38,7 +38,11 @@ class JeffreysObjective(WholeObjective):
     """The penalty is no sum over rows, so it takes the whole data in one call."""
 
     def __init__(
-        self, likelihood: Likelihood, weights: np.ndarray | None, device: Any, free: tuple[int, ...]
+        self,
+        likelihood: Likelihood,
+        weights: np.ndarray | None,
+        device: jax.Device,
+        free: tuple[int, ...],
     ) -> None:
         super().__init__(likelihood, weights, device)
         plain, size = self.kernels, likelihood.size
@@ -57,7 +61,7 @@ class JeffreysForm(LaneForm):
     free: tuple[int, ...]
 
     @cached_property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         plain = super().key
         return plain and (plain, "jeffreys", self.free)
 

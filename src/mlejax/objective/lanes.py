@@ -1,20 +1,21 @@
 """One likelihood on many datasets of one shape, which sit side by side in *lanes*."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.compile.cache import Style, remembered, restyled
 from mlejax.compile.derivatives import Kind, Parts, traced_derivatives
 from mlejax.compile.kernels import operations, widen, widest
 from mlejax.compile.row_derivatives import scalar_derivatives, with_selects
 from mlejax.compile.row_terms import RowTerm, cheapest_row_term
-from mlejax.compile.tiles import Elements, Tiling, summed_derivatives
+from mlejax.compile.tiles import Count, Elements, Tiling, summed_derivatives
 from mlejax.compile.unrolling import TooLarge, elements
 from mlejax.objective.blocks import nan_flags, poison, row_key, row_parts
 from mlejax.objective.whole import whole_parts
@@ -42,9 +43,9 @@ def with_lanes_last(function: Callable[[jax.Array], Sequence[jax.Array]]) -> Der
 class Lanes(NamedTuple):
     """What a kernel gets. Each array has lanes first, unless all lanes share it."""
 
-    arrays: tuple[Any, ...]
-    weights: Any  # (lanes, rows), zero for padding; or None
-    rows: Any  # the most that any lane uses
+    arrays: tuple[Array, ...]
+    weights: Array | None  # (lanes, rows), zero for padding; or None
+    rows: Count | None  # the most that any lane uses; None will do for `parts`
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,7 @@ class LaneForm:
     platform: str
 
     @cached_property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         likelihood, details = self.likelihood, (self.is_own, self.is_checked, self.platform)
         if likelihood.rows is not None:
             return row_key(likelihood, "lanes", likelihood.rows.tables, *details)
@@ -65,9 +66,10 @@ class LaneForm:
 
     @property
     def axes(self) -> Lanes:
-        return Lanes(tuple(0 if own else None for own in self.is_own), 0, None)
+        """The lanes' axis in each field, for `jax.vmap`."""
+        return Lanes._make([tuple(0 if own else None for own in self.is_own), 0, None])
 
-    def map_own(self, function: Callable[[Any], Any], lanes: Lanes) -> Lanes:
+    def map_own(self, function: Callable[[Array], Array], lanes: Lanes) -> Lanes:
         """`lanes` with `function` applied to each array that has them."""
         pairs = zip(lanes.arrays, self.is_own, strict=True)
         arrays = tuple(function(array) if is_own else array for array, is_own in pairs)
@@ -140,12 +142,16 @@ class LaneForm:
         values = [form.row.types[slot].abstract() for slot in form.column_slots]
 
         def term(
-            row_term: RowTerm, x: jax.Array, tables: list[Any], values: list[Any], *weight: Any
+            row_term: RowTerm,
+            x: jax.Array,
+            tables: list[Array],
+            values: list[Array],
+            *weight: jax.Array,
         ) -> jax.Array:
             total = row_term(before_rows(x, *tables)[: form.row_inputs], values)
             return jnp.where(weight[0] != 0, weight[0] * total, 0.0) if weight else total
 
-        def scalars(x: jax.Array, tables: list[Any]) -> jax.Array:
+        def scalars(x: jax.Array, tables: list[Array]) -> jax.Array:
             return sum(before_rows(x, *tables)[form.row_inputs :], jnp.zeros(()))
 
         def make() -> tuple[Program, Program]:
@@ -161,8 +167,8 @@ class LaneForm:
 def _elements(lane_form: LaneForm, lanes: Lanes, room: int) -> Elements:
     """The data for the unrolled programs, with the last row repeated to fill the `room`."""
     form, padding = lane_form.likelihood.rows, ((0, room - lane_form.rows), (0, 0))
-    assert form is not None
-    found: dict[int, list[Any]] = {}
+    assert form is not None and lanes.rows is not None
+    found: dict[int, list[Array]] = {}
     for i in form.tables:
         is_own = lane_form.is_own[i]
         found[i] = [e[None] if is_own else e for e in elements(widen(lanes.arrays[i]), is_own)]

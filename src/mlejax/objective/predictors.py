@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from mlejax.arrays import Array
-from mlejax.compile.cache import Style, compiler_options, kernel, packed, remembered, signature
+from mlejax.compile.cache import Combine, Style, kernel, packed, remembered, signature
 from mlejax.compile.chain import affine, chain_rule, unless_identity
 from mlejax.compile.derivatives import Kind
 from mlejax.compile.kernels import HEAVY, operations
@@ -21,7 +21,7 @@ from mlejax.compile.rewrites import with_fast_functions
 from mlejax.compile.row_derivatives import MOST_SCALARS, pairs
 from mlejax.compile.row_terms import channel_derivatives
 from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge
-from mlejax.compile.xla import with_shared_work_stored
+from mlejax.compile.xla import compiler_options, with_shared_work_stored
 from mlejax.errors import InputError
 from mlejax.objective.blocks import BlockObjective, row_key
 from mlejax.objective.channel_sums import (
@@ -52,8 +52,8 @@ class PredictorObjective(BlockObjective):
         widths = [channels.row.size(slot) for slot in channels.others if slot in self.form.row_axes]
         if max(widths, default=0) > LARGEST_UNROLLED or not 0 < channels.count <= MOST_SCALARS:
             raise TooLarge
-        self._programs: dict[str, Program] = {}
-        self._made: dict[Any, Callable[..., Any]] = {}
+        self._programs: dict[Kind, Program] = {}
+        self._made: dict[Hashable, Callable[..., jax.Array]] = {}
         self._passes: dict[Hashable, Callable[[np.ndarray], Array]] = {}
         width = sum(size for size in np.diff(channels.edges) if size <= 1000)
         on_row = operations(channels.row) * (1 + channels.count)
@@ -90,13 +90,17 @@ class PredictorObjective(BlockObjective):
         return self._programs[kind]
 
     def compiled(
-        self, name: Any, function: Callable[..., Any], absorb_zeros: bool, combine: Any = tuple
+        self,
+        name: Hashable,
+        function: Callable[..., object],
+        absorb_zeros: bool,
+        combine: Combine = tuple,
     ) -> Callable[..., Any]:
         """`function`, compiled at its first call. In one fit, `name` fixes the shapes."""
         made, key = self._made, row_key(self.likelihood, "predictors", self.checked, name)
         style = Style(absorb_zeros, options=compiler_options(self.feed.platform, is_serial=True))
 
-        def call(*arguments: Any) -> Any:  # with no `self`, whose data a cycle would keep alive
+        def call(*arguments: object) -> Any:  # with no `self`, whose data a cycle would keep alive
             if (name, absorb_zeros) not in made:
                 trace, own = partial(jax.make_jaxpr(function), *arguments), signature(arguments)
                 made[name, absorb_zeros] = kernel(key and (key, own), trace, style, combine)
@@ -146,12 +150,9 @@ class PredictorObjective(BlockObjective):
             [self._chained(kind, absorb_zeros, point, at[1], sums) for point, at, sums in each]
         )
 
-    def _pass(self, kind: Kind, absorb_zeros: bool) -> Callable[[np.ndarray], np.ndarray]:
+    def _pass(self, kind: Kind, absorb_zeros: bool) -> Callable[[np.ndarray], Array]:
         """A function from c to the sums over all the blocks."""
-        feed, row = (
-            self.feed,
-            self.row_program(Kind.HESSIAN if kind == Kind.HESSIAN else Kind.GRADIENT),
-        )
+        feed, row = self.feed, self.row_program(kind if kind == Kind.HESSIAN else Kind.GRADIENT)
         plan = Pass(self.form, self.channels, row, self.checked, kind, feed.block_rows)
         row_inputs = self.fixed_inputs
         if isinstance(feed, HostFeed) and suits_blas(plan, feed.columns):

@@ -4,9 +4,9 @@ All lanes then have the same designs, so each sum over the rows is one matrix pr
 of them: the rows' curvatures in every lane, times the products of the designs' columns.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ _MOST_PRODUCTS = 2**23  # values in the products of the designs' columns
 @dataclass(frozen=True, eq=False)
 class SharedRowsForm(LaneForm):
     @cached_property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         plain = super().key
         return plain and (plain, "shared rows")
 
@@ -49,9 +49,8 @@ class SharedRowsForm(LaneForm):
             raise TooLarge
         if any(channels.row.size(slot) > LARGEST_UNROLLED for slot in channels.others):
             raise TooLarge
-        row = restyled(
-            channel_derivatives(channels, Kind.HESSIAN), Style(absorb_zeros, self.platform)
-        )
+        style = Style(absorb_zeros, self.platform)
+        row = restyled(channel_derivatives(channels, Kind.HESSIAN), style)
         plan = Pass(form, channels, row, (), Kind.HESSIAN, self.rows)
         if not plan.has_plain_designs or self.rows * size**2 > _MOST_PRODUCTS:
             raise TooLarge
@@ -60,6 +59,7 @@ class SharedRowsForm(LaneForm):
 
 def _by_products(plan: Pass, lanes: Lanes) -> Derivatives:
     form, channels, weights = plan.form, plan.channels, lanes.weights
+    assert weights is not None
     tables = [lanes.arrays[i] for i in form.tables]
     columns = [widen(jnp.moveaxis(lanes.arrays[i], axis, 0)) for i, axis in form.columns]
     ones, spans = jnp.ones(plan.size), channels.spans
@@ -71,7 +71,7 @@ def _by_products(plan: Pass, lanes: Lanes) -> Derivatives:
         (designs[i][:, :, None] * designs[j][:, None]).reshape(plan.size, -1) for i, j in crossings
     ]
 
-    def chain(x: jax.Array, slopes: jax.Array) -> list[Any]:
+    def chain(x: jax.Array, slopes: jax.Array) -> list[jax.Array]:
         return chain_rule(form, channels, x, slopes, 1.0, tables)
 
     def derivatives(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -5,13 +5,16 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 _NAME = "mlejax-worker"
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 def cores() -> int:
@@ -24,15 +27,15 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(cores(), thread_name_prefix=_NAME)
 
 
-def in_parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+def in_parallel(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
     """``map(function, items)``, a few items ahead: memory is bounded and Ctrl-C is prompt."""
     if len(items) == 1 or threading.current_thread().name.startswith(_NAME):
         yield from map(function, items)
         return
-    pending: deque[Future] = deque()
+    pending: deque[Future[U]] = deque()
     handling = np.geterr()  # NumPy keeps this for each thread
 
-    def task(item: Any) -> Any:
+    def task(item: T) -> U:
         with np.errstate(**handling):
             return function(item)
 
@@ -61,19 +64,19 @@ class _SerialBlas:
 
     def __init__(self) -> None:
         self._lock, self._users = threading.Lock(), 0
-        self._limit: Any = None
+        self._limits = ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._limit = _blas().limit(limits=1)
+                self._limits.enter_context(_blas().limit(limits=1))
             self._users += 1
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:
-                self._limit.restore_original_limits()
+                self._limits.close()
 
 
 serial_blas = _SerialBlas()

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.compile.derivatives import Kind, Parts
 from mlejax.compile.kernels import Kernels, operations, widen, widest
 from mlejax.objective.interface import Objective
@@ -15,7 +15,7 @@ from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.terms import Terms
 
 
-def whole_parts(terms: Terms, x: jax.Array, *arrays: Any) -> Parts:
+def whole_parts(terms: Terms, x: jax.Array, *arrays: Array) -> Parts:
     """The summand of the whole data. One more array than the program takes is the weights."""
     count = len(terms.program.inputs) - 1
     results = terms.program(x, *map(widen, arrays[:count]))
@@ -25,7 +25,9 @@ def whole_parts(terms: Terms, x: jax.Array, *arrays: Any) -> Parts:
 
 
 class WholeObjective(Objective):
-    def __init__(self, likelihood: Likelihood, weights: np.ndarray | None, device: Any) -> None:
+    def __init__(
+        self, likelihood: Likelihood, weights: np.ndarray | None, device: jax.Device
+    ) -> None:
         self.rows = max(1, sum(shape[0] for shape in likelihood.terms.shapes))
         arrays = (*likelihood.arrays, *([] if weights is None else [weights]))
         # An array that is spread over devices stays so, and the compiler divides the work.

@@ -5,24 +5,30 @@ bounds in the logit. These functions work in NumPy or JAX (`xp`), elementwise.
 """
 
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
+from mlejax.arrays import ArrayT
 from mlejax.solve import tolerances as tols
 
 _LARGEST_EXPONENT = 300.0  # so that a step's exponential stays finite
 
 
-class Chart(NamedTuple):
-    below: Any  # distance to the lower bound
-    above: Any
-    is_curved: Any
-    rate: Any  # of the coordinate along the path
-    bend: Any  # the path's second derivative over its first
+class Chart(NamedTuple, Generic[ArrayT]):
+    below: ArrayT  # distance to the lower bound
+    above: ArrayT
+    is_curved: ArrayT
+    rate: ArrayT  # of the coordinate along the path
+    bend: ArrayT  # the path's second derivative over its first
 
 
-def chart(x: Any, lower: Any, upper: Any, may_curve: Any, xp: ModuleType = np) -> Chart:
+HostChart = Chart[np.ndarray]
+
+
+def chart(
+    x: ArrayT, lower: ArrayT, upper: ArrayT, may_curve: ArrayT | bool, xp: ModuleType = np
+) -> Chart[ArrayT]:
     below, above = x - lower, upper - x
     nearest = xp.minimum(below, above)
     is_curved = may_curve & (nearest > 0) & (nearest < np.inf)
@@ -38,7 +44,7 @@ def just_inside(x: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarr
     return x + inset * (x == lower) - inset * (x == upper)
 
 
-def moved(x: Any, path: Chart, step: Any, xp: ModuleType = np) -> Any:
+def moved(x: ArrayT, path: Chart[ArrayT], step: ArrayT, xp: ModuleType = np) -> ArrayT:
     """`x` after `step` along `path`."""
     inward = xp.where(path.below < path.above, 1.0, -1.0)
     near, far = xp.minimum(path.below, path.above), xp.maximum(path.below, path.above)

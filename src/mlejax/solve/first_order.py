@@ -7,7 +7,7 @@ Whether it has arrived is for the certificate to say.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -16,11 +16,15 @@ from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Point
 from mlejax.solve import tolerances as tols
 from mlejax.solve.charts import chart, just_inside, moved
-from mlejax.solve.problem import Batch, Settings, put, take
+from mlejax.solve.problem import Batch, Selection, Settings, put, take
+
+if TYPE_CHECKING:
+    import optax
 
 _WINDOW = 100  # optax steps between looks at the progress
 _MINIBATCH_PATIENCE = 5  # such windows without progress
 _LINE_TRIALS = 40
+Loss = Callable[[jax.Array], jax.Array]
 
 
 class Approach(NamedTuple):
@@ -41,7 +45,7 @@ class Unconstrained:
         inside = just_inside(x, problems.lower, problems.upper)
         return cls(problems, np.where(problems.held, x, inside))
 
-    def __getitem__(self, index: Any) -> "Unconstrained":
+    def __getitem__(self, index: Selection) -> "Unconstrained":
         return Unconstrained(self.problems[index], self.origin[index])
 
     def x(self, y: np.ndarray) -> np.ndarray:
@@ -56,7 +60,7 @@ class Unconstrained:
 
 
 @cache
-def _lbfgs_memory() -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _lbfgs_memory() -> tuple[Callable[..., object], Callable[..., tuple[jax.Array, object]]]:
     import optax
 
     memory = optax.scale_by_lbfgs(memory_size=15)
@@ -113,7 +117,7 @@ def descend(
     problems: Batch,
     x: np.ndarray,
     settings: Settings,
-    optimizer: Any,
+    optimizer: "optax.GradientTransformation",
     rows: np.ndarray,
     minibatches: Iterator[Batch] | None = None,
 ) -> Approach:
@@ -154,17 +158,18 @@ class _WantsValues(Exception):
 
 
 def _updater(
-    optimizer: Any, space: Unconstrained, rows: np.ndarray, start: Point
+    optimizer: "optax.GradientTransformation", space: Unconstrained, rows: np.ndarray, start: Point
 ) -> tuple[Callable[[Point], np.ndarray], int]:
     """The function that gives each step, and the steps between looks at the progress."""
     import optax
 
     optimizer = optax.with_extra_args_support(optimizer)
 
-    def refuse(y: Any) -> Any:
+    def refuse(y: jax.Array) -> jax.Array:
         raise _WantsValues
 
-    def step(value_fn: Any, state: Any, y: Any, loss: Any, slope: Any) -> Any:
+    def step(value_fn: Loss, state: object, *at: np.ndarray) -> tuple[jax.Array, object]:
+        y, loss, slope = at
         return optimizer.update(slope, state, y, value=loss, grad=slope, value_fn=value_fn)
 
     def inputs(point: Point) -> tuple[np.ndarray, ...]:
@@ -195,8 +200,8 @@ def _updater(
     return together, _WINDOW
 
 
-def _host_loss(space: Unconstrained, rows: float) -> Callable[[Any], Any]:
-    def with_slope(y: Any) -> tuple[Any, Any]:
+def _host_loss(space: Unconstrained, rows: float) -> Loss:
+    def with_slope(y: jax.Array) -> tuple[jax.Array, np.ndarray]:
         with jax.disable_jit(False):
             point = space.at(np.array(y)[None])
         return jax.numpy.asarray(-point.value[0] / rows), -point.gradient[0] / rows

@@ -8,12 +8,14 @@ errors stayed put. It leaves everything else to the solver and the diagnosis on 
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import ArrayT
 from mlejax.compile.xla import stored
 from mlejax.objective.lanes import Derivatives
 from mlejax.solve import tolerances as tols
@@ -31,10 +33,10 @@ class Status(IntEnum):
 class Rules(NamedTuple):
     """The arrays are columns, with one entry for each coordinate."""
 
-    bounds: tuple[Any, Any] | None  # lower and upper, unless no coordinate has any
-    held: Any
-    tol: Any
-    max_iter: Any
+    bounds: tuple[np.ndarray, np.ndarray] | None  # lower and upper, unless no coordinate has any
+    held: np.ndarray
+    tol: np.float64
+    max_iter: np.float64
 
     @classmethod
     def of(cls, box: np.ndarray, held: np.ndarray, tol: float, max_iter: int) -> "Rules":
@@ -42,30 +44,35 @@ class Rules(NamedTuple):
         return cls(bounds, held[:, None], np.float64(tol), np.float64(max_iter))
 
 
-class Lane(NamedTuple):
+class Lane(NamedTuple, Generic[ArrayT]):
     """One problem's state. A *table* has these in its rows, as floats, and lanes in its columns."""
 
-    status: Any
-    iterations: Any
-    value: Any
-    x: Any
-    variances: Any
+    status: ArrayT
+    iterations: ArrayT
+    value: ArrayT
+    x: ArrayT
+    variances: ArrayT
     # The rest matters only while the problem is running.
-    trial: Any  # where the derivatives are taken next; in a lane that has stopped, last
-    step: Any  # from `x` to `trial`, along the chart
-    rounds: Any
-    distance: Any  # from `x` to the maximum, in standard errors
-    is_newton: Any  # whether `step` is a whole Newton step
-    is_close: Any  # whether the chart at `x` is straight
+    trial: ArrayT  # where the derivatives are taken next; in a lane that has stopped, last
+    step: ArrayT  # from `x` to `trial`, along the chart
+    rounds: ArrayT
+    distance: ArrayT  # from `x` to the maximum, in standard errors
+    is_newton: ArrayT  # whether `step` is a whole Newton step
+    is_close: ArrayT  # whether the chart at `x` is straight
 
     @classmethod
-    def of(cls, table: Any) -> "Lane":
+    def of(cls, table: ArrayT) -> "Lane[ArrayT]":
         size = (len(table) - 7) // 4
         vectors = (table[3 + i * size : 3 + (i + 1) * size] for i in range(4))
         return cls(table[0], table[1], table[2], *vectors, *(table[i] for i in range(-4, 0)))
 
 
-def starting_table(x: Any, status: Status = Status.RUNNING, xp: Any = np) -> Any:
+_Carry = tuple[
+    jax.Array | bool, Lane[jax.Array], jax.Array
+]  # is it the first round; the lanes; derivatives
+
+
+def starting_table(x: ArrayT, status: Status = Status.RUNNING, xp: ModuleType = np) -> ArrayT:
     """The table of problems that start at the columns of `x`."""
     one, none = xp.ones((1, x.shape[1])), xp.zeros(x.shape)
     lane = Lane(status * one, -one, -np.inf * one, x, none, x, none, *[0 * one] * 4)
@@ -73,27 +80,32 @@ def starting_table(x: Any, status: Status = Status.RUNNING, xp: Any = np) -> Any
 
 
 def lockstep(
-    derivatives: Derivatives, table: jax.Array, rules: Rules, stragglers: Any, on_cpu: bool
-) -> tuple[Lane, Any]:
+    derivatives: Derivatives,
+    table: jax.Array,
+    rules: Rules,
+    stragglers: jax.Array | int,
+    on_cpu: bool,
+) -> tuple[Lane[jax.Array], jax.Array]:
     """The lanes when at most `stragglers` are running, and the derivatives at their trials."""
     size, count = Lane.of(table).x.shape
 
-    def goes_on(carry: Any) -> jax.Array:
+    def goes_on(carry: _Carry) -> jax.Array:
         is_first, lane, _ = carry
         return is_first | ((lane.status == Status.RUNNING).sum() > stragglers)
 
-    def one_round(carry: Any) -> Any:
+    def one_round(carry: _Carry) -> _Carry:
         found = derivatives(carry[1].trial)
         return False, _advance(rules, on_cpu, carry[1], found), found
 
     blank = jnp.zeros((1 + size + size**2, count))
-    return jax.lax.while_loop(goes_on, one_round, (True, Lane.of(table), blank))[1:]
+    first: _Carry = True, Lane.of(table), blank
+    return jax.lax.while_loop(goes_on, one_round, first)[1:]
 
 
 class _Model(NamedTuple):
     """The damped quadratic model at a trial."""
 
-    path: Chart
+    path: Chart[jax.Array]
     newton: jax.Array
     distance: jax.Array
     longest: jax.Array  # of the Newton steps in the curved coordinates
@@ -102,7 +114,9 @@ class _Model(NamedTuple):
     is_plain: jax.Array  # for each coordinate: well conditioned and resolved, and far from a bound
 
 
-def _advance(rules: Rules, on_cpu: bool, lane: Lane, found: jax.Array) -> Lane:
+def _advance(
+    rules: Rules, on_cpu: bool, lane: Lane[jax.Array], found: jax.Array
+) -> Lane[jax.Array]:
     """The lanes after the derivatives at their trials have been `found`."""
     x, value, is_running = lane.trial, found[0], lane.status == Status.RUNNING
     is_short = jnp.abs(x - lane.x) <= tols.SHORT_STEP * _margin(_chart(rules, x, True))
@@ -118,7 +132,7 @@ def _advance(rules: Rules, on_cpu: bool, lane: Lane, found: jax.Array) -> Lane:
     status = stored(jnp.where(is_running, jnp.where(is_late, Status.GIVEN_UP, status), lane.status))
     step, is_newton = _step(model)
 
-    def kept(new: Any, old: Any) -> jax.Array:
+    def kept(new: jax.Array, old: jax.Array | float) -> jax.Array:
         return jnp.where(is_accepted, new, old)
 
     base, step = kept(x, lane.x), stored(kept(step, 0.3 * lane.step))
@@ -142,17 +156,20 @@ def _advance(rules: Rules, on_cpu: bool, lane: Lane, found: jax.Array) -> Lane:
     )
 
 
-def _chart(rules: Rules, x: jax.Array, is_close: Any) -> Chart:
+def _chart(rules: Rules, x: jax.Array, is_close: jax.Array | bool) -> Chart[jax.Array]:
     if rules.bounds is None:
-        return Chart(np.inf, np.inf, False, 1.0, 0.0)
-    return chart(x, *rules.bounds, jnp.logical_not(is_close), jnp)
+        return Chart._make([np.inf, np.inf, False, 1.0, 0.0])  # scalars, which XLA folds away
+    lower, upper = map(jnp.asarray, rules.bounds)  # traced by now
+    return chart(x, lower, upper, jnp.logical_not(is_close), jnp)
 
 
-def _margin(path: Chart) -> jax.Array:
+def _margin(path: Chart[jax.Array]) -> jax.Array:
     return jnp.minimum(path.below, path.above)
 
 
-def _model(rules: Rules, on_cpu: bool, x: jax.Array, path: Chart, found: jax.Array) -> _Model:
+def _model(
+    rules: Rules, on_cpu: bool, x: jax.Array, path: Chart[jax.Array], found: jax.Array
+) -> _Model:
     size, free = len(x), ~rules.held
     gradient, hessian = found[1 : 1 + size], found[1 + size :].reshape(size, size, -1)
     rate = stored(jnp.where(free, path.rate, jnp.zeros_like(x)))
@@ -174,7 +191,7 @@ def _model(rules: Rules, on_cpu: bool, x: jax.Array, path: Chart, found: jax.Arr
     return _Model(path, newton, distance, longest, variances, is_concave, is_plain | ~free)
 
 
-def _judged(rules: Rules, lane: Lane, model: _Model, is_close: jax.Array) -> jax.Array:
+def _judged(rules: Rules, lane: Lane[jax.Array], model: _Model, is_close: jax.Array) -> jax.Array:
     """The status after an accepted step."""
     changes = jnp.where(rules.held, 0.0, jnp.abs(model.variances / lane.variances - 1))
     change, is_plain = _fold(jnp.maximum, changes), _fold(jnp.logical_and, stored(model.is_plain))
@@ -214,7 +231,9 @@ def _diagonal(matrices: jax.Array) -> jax.Array:
     return jax.lax.slice_in_dim(flat, 0, len(flat), len(matrices) + 1)
 
 
-def _sweep(matrix: jax.Array, vector: jax.Array, sizes: jax.Array, on_cpu: bool) -> Any:
+def _sweep(
+    matrix: jax.Array, vector: jax.Array, sizes: jax.Array, on_cpu: bool
+) -> tuple[jax.Array, ...]:
     """The inverse's diagonal, ``inverse @ vector``, and whether all pivots were positive.
 
     A pivot that is not is replaced, which bends the step uphill. Gauss-Jordan sweeps need no
@@ -222,7 +241,7 @@ def _sweep(matrix: jax.Array, vector: jax.Array, sizes: jax.Array, on_cpu: bool)
     """
     size = len(matrix)
 
-    def sweep(j: Any, carry: Any) -> Any:
+    def sweep(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         at = partial(
             jax.lax.dynamic_index_in_dim, index=j, keepdims=False, allow_negative_indices=False
         )

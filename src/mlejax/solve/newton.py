@@ -6,7 +6,7 @@ import numpy as np
 
 from mlejax.objective.interface import Point
 from mlejax.solve import tolerances as tols
-from mlejax.solve.charts import Chart, chart, moved
+from mlejax.solve.charts import HostChart, chart, moved
 from mlejax.solve.problem import Batch, Ending, Settings, Solution, put, take
 from mlejax.solve.quadratic import Quadratic, diagonal, quadratic
 from mlejax.solve.steps import Trial, faint_gain, resolution, try_step
@@ -116,7 +116,7 @@ def newton(
     return result
 
 
-def _slopes_to_bound(point: Point, path: Chart, free: np.ndarray) -> np.ndarray:
+def _slopes_to_bound(point: Point, path: HostChart, free: np.ndarray) -> np.ndarray:
     """Whether the function rises in a straight line from here to some bound."""
     gap, slope = np.minimum(path.below, path.above), -point.gradient * path.bend
     return (free & (gap * np.abs(diagonal(point.information)) < tols.LINEAR_TO_BOUND * slope)).any(
@@ -124,7 +124,7 @@ def _slopes_to_bound(point: Point, path: Chart, free: np.ndarray) -> np.ndarray:
     )
 
 
-def _modelled(problems: Batch, state: _State) -> tuple[_State, np.ndarray, Chart, Quadratic]:
+def _modelled(problems: Batch, state: _State) -> tuple[_State, np.ndarray, HostChart, Quadratic]:
     point = state.point
     x, gradient, own = point.x, point.gradient, diagonal(point.information)
     below, above = x - problems.lower, problems.upper - x
@@ -165,7 +165,7 @@ def _modelled(problems: Batch, state: _State) -> tuple[_State, np.ndarray, Chart
 
 
 def _advance(
-    problems: Batch, state: _State, path: Chart, model: Quadratic, i: np.ndarray, iteration: int
+    problems: Batch, state: _State, path: HostChart, model: Quadratic, i: np.ndarray, iteration: int
 ) -> np.ndarray:
     """Give the problems `i` one accepted step, in place. Returns those that found none."""
     stalled: list[np.ndarray] = []
@@ -202,7 +202,7 @@ def _accept(
     state: _State,
     i: np.ndarray,
     before: Point,
-    path: Chart,
+    path: HostChart,
     trial: Trial,
     iteration: int,
 ) -> None:
@@ -220,7 +220,7 @@ def _accept(
 
 
 def _extrapolate(
-    problems: Batch, state: _State, i: np.ndarray, before: Point, path: Chart, step: np.ndarray
+    problems: Batch, state: _State, i: np.ndarray, before: Point, path: HostChart, step: np.ndarray
 ) -> None:
     """Where Newton's steps keep falling short, as on an exponential, lengthen the last one."""
 

@@ -1,9 +1,9 @@
 """A batch of maximisation problems, and what a solver makes of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,14 +12,15 @@ from mlejax.objective.interface import Objective, Point
 from mlejax.solve import tolerances as tols
 
 Record = TypeVar("Record", bound=tuple)
+Selection = np.ndarray | slice | Sequence[int] | int  # of problems in a batch
 
 
-def take(batch: Record, index: Any) -> Record:
+def take(batch: Record, index: Selection) -> Record:
     """Some of the problems in a record whose fields all have the batch axis first."""
     return type(batch)(*[take(f, index) if isinstance(f, tuple) else f[index] for f in batch])
 
 
-def put(batch: Record, index: Any, part: Record) -> None:
+def put(batch: Record, index: Selection, part: Record) -> None:
     for field, new in zip(batch, part, strict=True):
         if isinstance(field, tuple):
             put(field, index, new)
@@ -43,7 +44,7 @@ class Batch:
         held = np.broadcast_to(held, (len(datasets), len(held)))
         return cls(objective, box[0], box[1], datasets, held)
 
-    def __getitem__(self, index: Any) -> "Batch":
+    def __getitem__(self, index: Selection) -> "Batch":
         return Batch(self.objective, self.lower, self.upper, self.datasets[index], self.held[index])
 
     def holding(self, more: np.ndarray) -> "Batch":
@@ -79,7 +80,7 @@ class Batch:
 
     def values(self, x: np.ndarray) -> np.ndarray:
         """The value alone; -inf outside the bounds."""
-        inside = ((self.lower <= x) & (x <= self.upper)).all(1)
+        inside = np.all((self.lower <= x) & (x <= self.upper), axis=1)
         values = np.full(len(x), -np.inf)
         if inside.any():
             values[inside] = self[inside].at(x[inside], Kind.GRADIENT).value

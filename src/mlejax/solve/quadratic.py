@@ -6,7 +6,7 @@ import numpy as np
 
 from mlejax.objective.interface import Point
 from mlejax.solve import tolerances as tols
-from mlejax.solve.charts import Chart
+from mlejax.solve.charts import HostChart
 from mlejax.solve.problem import Batch
 
 _HUGE = 1e150  # stands in for an infinite curvature
@@ -60,7 +60,7 @@ def quadratic(
     point: Point,
     free: np.ndarray,
     scale: np.ndarray,
-    path: Chart | None = None,
+    path: HostChart | None = None,
     damping: np.ndarray | float = 0.0,
 ) -> Quadratic:
     """The model in the `free` coordinates, along `path`, with steps in units of `scale`."""

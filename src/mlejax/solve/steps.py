@@ -6,7 +6,7 @@ import numpy as np
 
 from mlejax.objective.interface import Point
 from mlejax.solve import tolerances as tols
-from mlejax.solve.charts import Chart, chart, moved
+from mlejax.solve.charts import HostChart, chart, moved
 from mlejax.solve.problem import Batch, put, take
 from mlejax.solve.quadratic import Quadratic, diagonal
 
@@ -52,7 +52,7 @@ def faint_gain(point: Point) -> np.ndarray:
 
 
 def try_step(
-    problems: Batch, here: Point, model: Quadratic, path: Chart, radius: np.ndarray
+    problems: Batch, here: Point, model: Quadratic, path: HostChart, radius: np.ndarray
 ) -> Trial:
     plan = _planned(problems, here, model, path, radius)
     arrival = _follow_valley(problems, here, model, path, plan)
@@ -81,7 +81,7 @@ def try_step(
 
 
 def _planned(
-    problems: Batch, here: Point, model: Quadratic, path: Chart, radius: np.ndarray
+    problems: Batch, here: Point, model: Quadratic, path: HostChart, radius: np.ndarray
 ) -> _Plan:
     u = _within(model, radius)
     longest = np.abs(model.step(u) * path.is_curved).max(1, keepdims=True)
@@ -95,7 +95,7 @@ def _planned(
 
 
 def _follow_valley(
-    problems: Batch, here: Point, model: Quadratic, path: Chart, plan: _Plan
+    problems: Batch, here: Point, model: Quadratic, path: HostChart, plan: _Plan
 ) -> _Arrival:
     """Take the step. Where it leaves a curved valley, the slope that it meets leads back."""
     point = problems.at(moved(here.x, path, model.step(plan.u)))
@@ -154,7 +154,7 @@ def _next_radius(
     return np.where(is_accepted & (ratio > tols.POOR_RATIO), kept, cut * plan.length)
 
 
-def _slopes(problems: Batch, point: Point, model: Quadratic, path: Chart) -> np.ndarray:
+def _slopes(problems: Batch, point: Point, model: Quadratic, path: HostChart) -> np.ndarray:
     """The slopes at `point` along the directions of a `model` that was made elsewhere."""
     rate = chart(point.x, problems.lower, problems.upper, path.is_curved).rate
     return ((point.gradient * rate)[:, None] @ model.directions)[:, 0]

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from mlejax.stats.elementary import Tails
 
@@ -16,19 +16,19 @@ class Distribution:
 
     logtails: Callable[..., Tails]  # logcdf and logsf, for the price of one
 
-    def logcdf(self, *args: Any, **kwargs: Any) -> Array:
+    def logcdf(self, *args: ArrayLike, **kwargs: ArrayLike) -> Array:
         """log P(X <= x)."""
         return self.logtails(*args, **kwargs)[0]
 
-    def logsf(self, *args: Any, **kwargs: Any) -> Array:
+    def logsf(self, *args: ArrayLike, **kwargs: ArrayLike) -> Array:
         """log P(X > x)."""
         return self.logtails(*args, **kwargs)[1]
 
-    def cdf(self, *args: Any, **kwargs: Any) -> Array:
+    def cdf(self, *args: ArrayLike, **kwargs: ArrayLike) -> Array:
         """P(X <= x)."""
         return jnp.exp(self.logcdf(*args, **kwargs))
 
-    def sf(self, *args: Any, **kwargs: Any) -> Array:
+    def sf(self, *args: ArrayLike, **kwargs: ArrayLike) -> Array:
         """P(X > x)."""
         return jnp.exp(self.logsf(*args, **kwargs))
 

@@ -1,7 +1,7 @@
 """Censoring and truncation, for the distributions here and those of `jax.scipy.stats`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,21 @@ from jax.typing import ArrayLike
 from mlejax.stats.distribution import Distribution
 from mlejax.stats.elementary import Tails, floats, log1mexp, on_support
 
-Parameters = tuple[tuple[Any, ...], dict[str, Any]]
+Parameters = tuple[tuple[ArrayLike, ...], dict[str, ArrayLike]]
 
 
-def censored(dist: Any, lower: ArrayLike, upper: ArrayLike, *args: Any, **kwargs: Any) -> Array:
+class Family(Protocol):
+    """A `Distribution`, a module of `jax.scipy.stats`, or anything with the same methods."""
+
+    @property
+    def logcdf(self) -> Callable[..., Array]: ...
+    @property
+    def logsf(self) -> Callable[..., Array]: ...
+
+
+def censored(
+    dist: Family, lower: ArrayLike, upper: ArrayLike, *args: ArrayLike, **kwargs: ArrayLike
+) -> Array:
     """log P(lower <= X <= upper), or the log density where the two limits are equal.
 
     Either limit may be infinite; reversed limits give NaN. `dist` has `logcdf`, `logsf` and
@@ -37,7 +48,12 @@ def censored(dist: Any, lower: ArrayLike, upper: ArrayLike, *args: Any, **kwargs
 
 
 def truncated(
-    dist: Any, x: ArrayLike, lower: ArrayLike, upper: ArrayLike, *args: Any, **kwargs: Any
+    dist: Family,
+    x: ArrayLike,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    *args: ArrayLike,
+    **kwargs: ArrayLike,
 ) -> Array:
     """The log density of X given that lower <= X <= upper; -inf for x outside the limits.
 
@@ -48,14 +64,14 @@ def truncated(
     return jnp.where((lower <= upper) & ((x < lower) | (x > upper)), -jnp.inf, value)
 
 
-def _log_density(dist: Any) -> Callable[..., Array]:
-    return dist.logpmf if hasattr(dist, "logpmf") else dist.logpdf
+def _log_density(dist: Family) -> Callable[..., Array]:
+    return getattr(dist, "logpmf" if hasattr(dist, "logpmf") else "logpdf")
 
 
 def _where_used(method: Callable[..., Array], used: Array, x: Array, given: Parameters) -> Array:
     """Call `method`, so that NaN derivatives where it is not `used` reach no argument."""
 
-    def guard(value: Any) -> Any:
+    def guard(value: Array) -> Array:
         is_traced = isinstance(value, jax.core.Tracer)
         return jnp.where(used, value, lax.stop_gradient(value)) if is_traced else value
 
@@ -63,7 +79,7 @@ def _where_used(method: Callable[..., Array], used: Array, x: Array, given: Para
     return guard(method(x, *args, **kwargs))
 
 
-def _tails(dist: Any, x: Array, given: Parameters) -> Tails:
+def _tails(dist: Family, x: Array, given: Parameters) -> Tails:
     args, kwargs = given
     if isinstance(dist, Distribution):
         return dist.logtails(x, *args, **kwargs)
@@ -75,7 +91,7 @@ def _tails(dist: Any, x: Array, given: Parameters) -> Tails:
     return on_support((tail(dist.logcdf), tail(dist.logsf)), x == -jnp.inf, x == jnp.inf)
 
 
-def _log_mass(dist: Any, lower: Array, upper: Array, given: Parameters) -> Array:
+def _log_mass(dist: Family, lower: Array, upper: Array, given: Parameters) -> Array:
     before = jnp.ceil(lower) - 1 if hasattr(dist, "logpmf") else lower
     # Both limits go through one call, which halves the code to compile.
     limits = jnp.stack(jnp.broadcast_arrays(before, upper, *jax.tree.leaves(given))[:2])

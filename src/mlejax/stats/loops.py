@@ -7,15 +7,15 @@ The engine trusts the functions of `ELEMENTWISE`, by name, to keep rows apart.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mlejax.stats.taylor import Powers, Taylor, independent, monomials, raised
+from mlejax.stats.taylor import Powers, Series, Taylor, independent, monomials, raised
 
-ELEMENTWISE: dict[str, Callable[..., tuple[Array, ...]]] = {}
+Arrays = tuple[Array, ...]
+ELEMENTWISE: dict[str, Callable[..., Arrays]] = {}
 MAX_ORDER = 6
 _MAX_DEPTH = 10_000
 _TOLERANCE = 1e-19  # below rounding, since derivatives converge later than the value
@@ -49,12 +49,13 @@ def _beta_terms(n: Array, a: Taylor, b: Taylor, x: Taylor, rest: Array) -> tuple
     return numerator, step + n + (a + n) / (a + (2 * n + 1)) * gap
 
 
-def _depth(terms: Terms, operands: tuple[Array, ...]) -> tuple[Array, Array]:
+def _depth(terms: Terms, operands: Arrays) -> tuple[Array, Array]:
     """How many terms the slowest element needs, and which elements have converged by then."""
     variables = independent(operands[:-1], 0)
 
     def values(n: Array) -> list[Array]:
-        return [part.terms[part.constant] for part in terms(n, *variables, operands[-1])]
+        parts = terms(n, *variables, operands[-1])
+        return [jnp.asarray(part.terms[part.constant]) for part in parts]
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         n, ratio, error = state
@@ -72,30 +73,30 @@ def _depth(terms: Terms, operands: tuple[Array, ...]) -> tuple[Array, Array]:
     return depth, error <= _TOLERANCE
 
 
-def _expand(terms: Terms, operands: tuple[Array, ...], order: int) -> tuple[Array, ...]:
+def _expand(terms: Terms, operands: Arrays, order: int) -> Arrays:
     """The fraction's Taylor coefficients, summed from its far end, which is the stable way."""
     depth, converged = _depth(terms, operands)
     variables = independent(operands[:-1], order)
     wanted = monomials(len(variables), order)
 
-    def step(state: tuple[Array, dict[Powers, Array]]) -> tuple[Array, dict[Powers, Array]]:
+    def step(state: tuple[Array, Series]) -> tuple[Array, Series]:
         n, tail = state
         numerator = terms(n + 1, *variables, operands[-1])[0]
         denominator = terms(n, *variables, operands[-1])[1]
         return n - 1, (denominator + numerator / Taylor(tail, order)).terms
 
-    start = {powers: jnp.full_like(operands[0], 0 if any(powers) else 1e30) for powers in wanted}
+    start: Series = {p: jnp.full_like(operands[0], 0 if any(p) else 1e30) for p in wanted}
     _, fraction = lax.while_loop(lambda state: state[0] >= 0, step, (depth, start))
     return tuple(jnp.where(converged, fraction[powers], jnp.nan) for powers in wanted)
 
 
-def _register(family: str, terms: Terms, order: int = 0) -> Callable[..., tuple[Array, ...]]:
+def _register(family: str, terms: Terms, order: int = 0) -> Callable[..., Arrays]:
     """Define the functions of this order and above. The last operand is not differentiated."""
 
-    def coefficients(*operands: Array) -> tuple[Array, ...]:
+    def coefficients(*operands: Array) -> Arrays:
         return _expand(terms, operands, order)
 
-    def rule(operands: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
+    def rule(operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
         if higher is None:
             raise NotImplementedError(
                 f"The incomplete {family} function has derivatives up to order {MAX_ORDER} only."
@@ -103,10 +104,12 @@ def _register(family: str, terms: Terms, order: int = 0) -> Callable[..., tuple[
         count = len(operands) - 1
         known = dict(zip(monomials(count, order + 1), higher(*operands), strict=True))
         wanted = monomials(count, order)
-        return tuple(known[powers] for powers in wanted), tuple(
-            sum((powers[i] + 1) * known[raised(powers, i)] * tangents[i] for i in range(count))
-            for powers in wanted
-        )
+
+        def slope(powers: Powers) -> Array:
+            parts = ((powers[i] + 1) * known[raised(powers, i)] * tangents[i] for i in range(count))
+            return jnp.asarray(sum(parts))
+
+        return tuple(known[powers] for powers in wanted), tuple(map(slope, wanted))
 
     higher = _register(family, terms, order + 1) if order < MAX_ORDER else None
     name = f"{family}_fraction_order{order}_elementwise"

@@ -6,9 +6,12 @@ each mixed derivative once, where nested differentiation would repeat it.
 
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+
+from jax import Array
 
 Powers = tuple[int, ...]
+Coefficient = Array | float
+Series = dict[Powers, Coefficient]
 
 
 def monomials(variables: int, order: int) -> list[Powers]:
@@ -19,27 +22,27 @@ def monomials(variables: int, order: int) -> list[Powers]:
 
 @dataclass(frozen=True)
 class Taylor:
-    terms: dict[Powers, Any]  # always holds the constant term; an absent term is zero
+    terms: Series  # always holds the constant term; an absent term is zero
     order: int
 
     @property
     def constant(self) -> Powers:
         return min(self.terms)
 
-    def __add__(self, other: Any) -> "Taylor":
+    def __add__(self, other: "Taylor | Coefficient") -> "Taylor":
         terms = dict(self.terms)
         added = other.terms if isinstance(other, Taylor) else {self.constant: other}
         for powers, value in added.items():
             terms[powers] = terms[powers] + value if powers in terms else value
         return Taylor(terms, self.order)
 
-    def __sub__(self, other: Any) -> "Taylor":
+    def __sub__(self, other: "Taylor | Coefficient") -> "Taylor":
         return self + other * -1
 
-    def __mul__(self, other: Any) -> "Taylor":
+    def __mul__(self, other: "Taylor | Coefficient") -> "Taylor":
         if not isinstance(other, Taylor):
             return Taylor({powers: v * other for powers, v in self.terms.items()}, self.order)
-        terms: dict[Powers, Any] = {}
+        terms: Series = {}
         for (left, u), (right, v) in product(self.terms.items(), other.terms.items()):
             powers = tuple(i + j for i, j in zip(left, right, strict=True))
             if sum(powers) <= self.order:
@@ -48,7 +51,7 @@ class Taylor:
 
     def __truediv__(self, other: "Taylor") -> "Taylor":
         inverse = 1 / other.terms[self.constant]
-        quotient: dict[Powers, Any] = {}
+        quotient: Series = {}
         for powers in monomials(len(self.constant), self.order):
             parts = [self.terms[powers]] if powers in self.terms else []
             for known, value in quotient.items():
@@ -64,7 +67,7 @@ def raised(powers: Powers, variable: int) -> Powers:
     return tuple(power + (i == variable) for i, power in enumerate(powers))
 
 
-def independent(values: tuple[Any, ...], order: int) -> list[Taylor]:
+def independent(values: tuple[Array, ...], order: int) -> list[Taylor]:
     """One variable for each value, expanded about that value."""
     constant = (0,) * len(values)
     return [

@@ -5,12 +5,12 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Array, PyTree, Shape
 from mlejax.data import widened
 from mlejax.errors import InputError
 from mlejax.parameters.layout import Layout
@@ -18,9 +18,9 @@ from mlejax.trace import jax_internals
 from mlejax.trace.jax_internals import CONTROL_FLOW, LIBRARY_FOLDERS, Jaxpr, bodies, calls_user_code
 from mlejax.trace.program import Builder, Op, Program, flatten
 
-_has_own_bodies: "weakref.WeakSet[Callable[..., Any]]" = weakref.WeakSet()
+_has_own_bodies: "weakref.WeakSet[Callable[..., object]]" = weakref.WeakSet()
 
-_ADVICE: dict[Any, str] = {
+_ADVICE: dict[type | tuple[type, ...], str] = {
     jax.errors.TracerArrayConversionError: (
         "It passes a parameter or data to NumPy or SciPy, which JAX cannot differentiate. Use "
         "jax.numpy and jax.scipy instead: jnp.log for np.log, jax.scipy.stats for scipy.stats, "
@@ -48,13 +48,16 @@ class Capture:
     """A function as a program of the working vector and then `arrays`."""
 
     program: Program
-    arrays: tuple[Any, ...]  # the data's leaves, then the arrays that the function captured
+    arrays: tuple[Array, ...]  # the data's leaves, then the arrays that the function captured
     labels: tuple[str, ...]  # of the data's leaves
     shared: tuple[bool, ...]  # for each of the data's leaves
 
 
 def capture(
-    function: Callable[..., Any], layout: Layout, data: Mapping[str, Any], shared: frozenset[str]
+    function: Callable[..., object],
+    layout: Layout,
+    data: Mapping[str, PyTree],
+    shared: frozenset[str],
 ) -> Capture:
     """Trace `function` at the shapes of `data`. No value is read and nothing is allocated."""
     if not jax_internals.is_x64_enabled():
@@ -87,17 +90,21 @@ def capture(
     return Capture(program, (*arrays, *map(_plain, captured)), labels, is_shared)
 
 
-def data_leaves(data: Mapping[str, Any]) -> list[Any]:
+def data_leaves(data: Mapping[str, PyTree]) -> list[Array]:
     """The arrays in `data`, in the order in which a program takes them."""
     return list(filter(is_array, jax.tree.leaves(dict(data))))
 
 
-def is_array(leaf: Any) -> bool:
+def is_array(leaf: object) -> bool:
     """Bare integers stay concrete, so that they can serve as sizes."""
     return not isinstance(leaf, np.generic | str)
 
 
-def _trace(function: Callable[..., Any], flat: Callable[..., Any], abstract: list[Any]) -> Any:
+def _trace(
+    function: Callable[..., object],
+    flat: Callable[..., object],
+    abstract: list[jax.ShapeDtypeStruct],
+) -> Jaxpr:
     if function not in _has_own_bodies:
         closed = jax.make_jaxpr(lambda *arguments: flat(*arguments))(*abstract)
         if not any(_own_bodies(closed, in_library=False)):
@@ -116,7 +123,7 @@ def _own_bodies(closed: Jaxpr, in_library: bool) -> Iterator[bool]:
             yield from _own_bodies(body, in_library=True)
 
 
-def _with_plain_keys(program: Program, captured: list[Any]) -> tuple[Program, list[Any]]:
+def _with_plain_keys(program: Program, captured: list[Array]) -> tuple[Program, list[Array]]:
     """Take each captured random key as its integers, since later stages handle only numbers."""
     builder, inputs, arrays = Builder.extending(program), list(program.inputs), list(captured)
     for i in range(-len(captured), 0):
@@ -128,16 +135,16 @@ def _with_plain_keys(program: Program, captured: list[Any]) -> tuple[Program, li
     return builder.program(inputs, program.outputs), arrays
 
 
-def _as_key(integers: Any, impl: Any) -> jax.Array:
+def _as_key(integers: jax.Array, impl: str) -> jax.Array:
     return jax.random.wrap_key_data(integers.astype(np.uint32), impl=impl)
 
 
-def _plain(array: Any) -> Any:
+def _plain(array: Array) -> Array:
     """A captured array, without the wrapper that JAX puts around NumPy arrays."""
     return array if isinstance(array, jax.Array) else np.asarray(array)
 
 
-def _results(returned: Any) -> list[jax.Array]:
+def _results(returned: object) -> list[jax.Array]:
     parts = list(returned) if isinstance(returned, tuple) else [returned]
     for part in parts:
         is_number = isinstance(part, jax.Array | np.ndarray | np.generic | int | float)
@@ -151,7 +158,7 @@ def _results(returned: Any) -> list[jax.Array]:
 
 
 def _explanation(
-    error: Exception, shapes: dict[str, tuple[int, ...]], shared: tuple[bool, ...], layout: Layout
+    error: Exception, shapes: dict[str, Shape], shared: tuple[bool, ...], layout: Layout
 ) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [

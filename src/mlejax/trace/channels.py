@@ -70,9 +70,8 @@ class Channels:
         for op in row.ops:
             if widest in op.inputs:
                 where = f"`{op.name}`{op.location()}"
-                return (
-                    f"{where} brings {row.size(widest)} numbers into each row other than as X @ b"
-                )
+                size = row.size(widest)
+                return f"{where} brings {size} numbers into each row other than as X @ b"
         return "the work on each row is too long to unroll"
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Array, Shape
 from mlejax.trace import jax_internals
-from mlejax.trace.jax_internals import wraps_negatives
-from mlejax.trace.program import Op, Program, edit_everywhere
+from mlejax.trace.jax_internals import Params, wraps_negatives
+from mlejax.trace.program import Op, Program, Scalar, edit_everywhere
 
 _REARRANGING = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
 _LOOKUPS = ("gather", "dynamic_slice", "own_row_lookup", "scatter-add", "scatter")
@@ -39,7 +40,7 @@ def indices(program: Program) -> Iterator[Index]:
                     yield Index(op, origin if is_known else None, offset, size)
 
 
-def index_range(index: Index, values: Mapping[int, Any]) -> tuple[float, float] | None:
+def index_range(index: Index, values: Mapping[int, Array | Scalar]) -> tuple[float, float] | None:
     """The least and greatest value of `index`, if it is known without running the program."""
     if index.slot is None or isinstance(values[index.slot], jax.core.Tracer):
         return None
@@ -64,7 +65,7 @@ def strict(program: Program) -> Program:
     return edit_everywhere(program.edited(unwrapped), lambda inner: inner.edited(spoiling))
 
 
-def with_own_row_lookups(program: Program, values: Mapping[int, Any]) -> Program:
+def with_own_row_lookups(program: Program, values: Mapping[int, Array]) -> Program:
     """Rewrite ``table[arange(n), index]``, which looks as if it could reach any row."""
 
     def numbers_rows(slot: int, count: int) -> bool:
@@ -97,7 +98,7 @@ def _is_lookup(op: Op) -> bool:
     return op.name in _LOOKUPS and not jax_internals.handles_out_of_range(op.params)
 
 
-def _sizes(name: str, table: tuple[int, ...], params: Mapping[str, Any]) -> list[int]:
+def _sizes(name: str, table: Shape, params: Params) -> list[int]:
     """How many values each component of the index may take."""
     if name == "own_row_lookup":
         return [table[1]]
@@ -138,7 +139,9 @@ def _counts_up(program: Program, slot: int, offset: float, size: int) -> bool:
     return 0 <= offset <= size - program.types[slot].shape[op.params["dimension"]]
 
 
-def _spoiled(op: Op, table: Any, *rest: Any, strict: bool, **params: Any) -> jax.Array:
+def _spoiled(
+    op: Op, table: jax.Array, *rest: jax.Array, strict: bool, **params: object
+) -> jax.Array:
     result = op.apply(table, *rest, **params)
     if not (sizes := _sizes(op.name, table.shape, params)):
         return result
@@ -150,7 +153,7 @@ def _spoiled(op: Op, table: Any, *rest: Any, strict: bool, **params: Any) -> jax
     if op.name.startswith("scatter"):  # segment_sum documents that negative ids are dropped
         outside = too_high.any()
     elif op.name == "gather":
-        outside = jnp.expand_dims(outside, params["dimension_numbers"].offset_dims)
+        outside = jnp.expand_dims(outside, op.params["dimension_numbers"].offset_dims)
     if result.dtype.kind != "f":
         return jnp.where(outside, ~result, result)
     # What `take` has already filled with NaN must change too.

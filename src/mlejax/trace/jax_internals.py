@@ -38,6 +38,10 @@ def opened(jaxpr: Jaxpr) -> tuple[core.Jaxpr, Sequence[Array]]:
     return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, core.ClosedJaxpr) else (jaxpr, ())
 
 
+def type_of(var: core.Var | core.Literal) -> jax.ShapeDtypeStruct:
+    return var.aval  # type: ignore[return-value]  # it has a shape and a dtype like this one
+
+
 def bodies(params: Params) -> list[Jaxpr]:
     """The jaxprs among a primitive's parameters."""
     values = (v for own in params.values() for v in (own if isinstance(own, tuple) else (own,)))
@@ -89,8 +93,7 @@ def calls_user_code(jaxpr: Jaxpr) -> bool:
 
 def user_line(eqn: core.JaxprEqn) -> str:
     """The user's line that made `eqn`, as `` (file, line n)``, or else nothing."""
-    traceback = eqn.source_info.traceback
-    for frame in traceback.frames if traceback else ():
+    for frame in getattr(eqn.source_info.traceback, "frames", ()):
         if not frame.file_name.startswith(LIBRARY_FOLDERS):
             return f" ({os.path.basename(frame.file_name)}, line {frame.line_num})"
     return ""

@@ -13,38 +13,48 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend import core
+from jax.typing import ArrayLike
 
+from mlejax.arrays import Array, Shape
 from mlejax.trace import jax_internals
 from mlejax.trace.jax_internals import (
     CONTROL_FLOW,
     CUSTOM_RULES,
     Jaxpr,
+    Params,
     bodies,
     called_jaxpr,
     function_source,
     is_library,
+    type_of,
 )
 from mlejax.trace.jax_internals import calls_user_code as calls_user_code
 
+Scalar = np.number | np.bool_
+Apply = Callable[..., Any]  # (*operands, **params) -> one result, or a list of them
+
 
 class Type(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: Any
+    shape: Shape
+    dtype: np.dtype
 
     def abstract(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
 
+Typed = Type | Array | jax.ShapeDtypeStruct  # whatever has a shape and a dtype
+
+
 class Op(NamedTuple):
     name: str
-    apply: Callable[..., Any]  # (*operands, **params) -> one result, or a list of them
-    params: Mapping[str, Any]
+    apply: Apply
+    params: Params
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     origin: core.JaxprEqn | None = None  # the equation that says where the user wrote it
     has_effects: bool = False
 
-    def run(self, *operands: Any) -> Sequence[Any]:
+    def run(self, *operands: ArrayLike) -> Sequence[jax.Array]:
         result = self.apply(*operands, **self.params)
         return result if isinstance(result, list | tuple) else [result]
 
@@ -59,10 +69,10 @@ class Program:
     ops: tuple[Op, ...]
     outputs: tuple[int, ...]
     types: Mapping[int, Type]
-    literals: Mapping[int, Any]
+    literals: Mapping[int, Scalar]
 
-    def __call__(self, *arguments: Any) -> list[Any]:
-        values = {**self.literals, **dict(zip(self.inputs, arguments, strict=True))}
+    def __call__(self, *arguments: ArrayLike) -> list[jax.Array]:
+        values: dict[int, Any] = {**self.literals, **dict(zip(self.inputs, arguments, strict=True))}
         for op in self.ops:
             values.update(zip(op.outputs, op.run(*(values[i] for i in op.inputs)), strict=True))
         return [values[slot] for slot in self.outputs]
@@ -139,30 +149,29 @@ class Builder:
 
     ops: list[Op] = field(default_factory=list)
     types: dict[int, Type] = field(default_factory=dict)
-    literals: dict[int, Any] = field(default_factory=dict)
-    captured: dict[int, Any] = field(default_factory=dict)
-    seen: dict[Hashable, Any] = field(default_factory=dict)
+    literals: dict[int, Scalar] = field(default_factory=dict)
+    captured: dict[int, Array] = field(default_factory=dict)
+    seen: dict[Hashable, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
     def extending(cls, program: Program) -> "Builder":
         return cls(list(program.ops), dict(program.types), dict(program.literals))
 
-    def slot(self, value: Any) -> int:
+    def slot(self, value: Typed) -> int:
         self.types[len(self.types)] = Type(tuple(value.shape), value.dtype)
         return len(self.types) - 1
 
-    def constant(self, value: Any, aval: Any) -> int:
+    def constant(self, value: ArrayLike, aval: Typed) -> int:
         """A literal for a plain scalar; a new input for anything else."""
         is_literal = aval.shape == () and not isinstance(value, jax.Array)
-        if is_literal:
-            value = np.asarray(value, aval.dtype)[()]
-        key = _frozen(value) if is_literal else id(value)
+        own: Any = np.asarray(value, aval.dtype)[()] if is_literal else value
+        key = _frozen(own) if is_literal else id(own)
         if key not in self.seen:
-            self.seen[key] = self.slot(aval)
-            (self.literals if is_literal else self.captured)[self.seen[key]] = value
-        return self.seen[key]
+            self.seen[key] = (self.slot(aval),)
+            (self.literals if is_literal else self.captured)[self.seen[key][0]] = own
+        return self.seen[key][0]
 
-    def add(self, op: Op, results: Iterable[Any]) -> tuple[int, ...]:
+    def add(self, op: Op, results: Iterable[Typed]) -> tuple[int, ...]:
         """Append `op`, giving it output slots typed like `results`, unless it is there."""
         key = object() if op.has_effects else (op.name, op.inputs, _frozen_params(op))
         if key not in self.seen:
@@ -176,10 +185,12 @@ class Builder:
         jaxpr, consts = jax_internals.opened(closed)
         slots = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, consts, strict=True):
-            slots[var] = self.constant(value, var.aval)
+            slots[var] = self.constant(value, type_of(var))
 
-        def read(var: Any) -> int:
-            return self.constant(var.val, var.aval) if isinstance(var, core.Literal) else slots[var]
+        def read(var: core.Var | core.Literal) -> int:
+            if isinstance(var, core.Literal):
+                return self.constant(var.val, type_of(var))
+            return slots[var]
 
         for eqn in jaxpr.eqns:
             name, operands = eqn.primitive.name, tuple(map(read, eqn.invars))
@@ -197,7 +208,7 @@ class Builder:
             else:
                 apply = partial(jax_internals.bind, eqn.primitive)
                 op = Op(name, apply, eqn.params, operands, (), origin, bool(eqn.effects))
-                results = self.add(op, (var.aval for var in eqn.outvars))
+                results = self.add(op, map(type_of, eqn.outvars))
             slots.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
@@ -206,13 +217,13 @@ class Builder:
         return whole.section(inputs, outputs)
 
 
-def flatten(closed: Any, keep_rules: bool = True) -> tuple[Program, list[Any]]:
+def flatten(closed: Jaxpr, keep_rules: bool = True) -> tuple[Program, list[Array]]:
     """A jaxpr as a program, and the captured arrays, which are the program's last inputs.
 
     A program that will not be differentiated again can drop custom derivative rules.
     """
     builder = Builder()
-    inputs = [builder.slot(var.aval) for var in jax_internals.opened(closed)[0].invars]
+    inputs = [builder.slot(type_of(var)) for var in jax_internals.opened(closed)[0].invars]
     outputs = builder.inline(closed, inputs, keep_rules, None)
     return builder.program([*inputs, *builder.captured], outputs), list(builder.captured.values())
 
@@ -220,7 +231,7 @@ def flatten(closed: Any, keep_rules: bool = True) -> tuple[Program, list[Any]]:
 def edit_everywhere(program: Program, edit: Callable[[Program], Program]) -> Program:
     """Apply `edit` to `program` and to the bodies of its loops and branches."""
 
-    def edited(value: Any) -> Any:
+    def edited(value: object) -> object:
         if type(value) is tuple:
             return tuple(map(edited, value))
         if not isinstance(value, core.ClosedJaxpr):
@@ -246,7 +257,7 @@ def _frozen_params(op: Op) -> Hashable:
     return tuple(map(_frozen, op.params.values()))
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: object) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_frozen, value))
     if isinstance(value, np.generic | np.ndarray | jax.Array):

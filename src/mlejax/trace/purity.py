@@ -9,10 +9,9 @@ import builtins
 import dis
 import math
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
 
 import jax
 import numpy as np
@@ -22,6 +21,7 @@ from mlejax import stats
 _LARGEST = 2**16  # values in an array that is compared in full on every fit
 _LONGEST = 256  # items in a list, tuple or dict
 _PLAIN = (bool, int, str, type(None), type(...), range)
+_CONTAINERS = (tuple, list, dict)  # but not their subclasses, which may hold more
 _PURE = frozenset(
     id(getattr(module, name))
     for module, names in (
@@ -44,7 +44,7 @@ class _NoProof(Exception):
 class _Same:
     """Equal only for the very same object, which it keeps alive so that no other takes its id."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __hash__(self) -> int:
@@ -54,7 +54,7 @@ class _Same:
         return isinstance(other, _Same) and other.value is self.value
 
 
-def fingerprint(value: Any) -> Hashable | None:
+def fingerprint(value: object) -> Hashable | None:
     """A key that differs whenever `value`, or a function in it, could act differently."""
     try:
         return (_described(value, ()),)
@@ -62,16 +62,16 @@ def fingerprint(value: Any) -> Hashable | None:
         return None
 
 
-def _described(value: Any, callers: tuple[Any, ...]) -> Hashable:
-    kind: Any = type(value)
+def _described(value: object, callers: tuple[object, ...]) -> Hashable:
+    kind: type = type(value)
     if kind in _PLAIN:
         return kind, value
     if kind is float or isinstance(value, np.number | np.bool_):
         return kind, repr(value)  # which tells -0.0 from 0.0, and equates NaN with itself
-    if kind in (tuple, list, dict) and len(value) <= _LONGEST:
-        items = value.items() if kind is dict else value
+    if isinstance(value, tuple | list | dict) and kind in _CONTAINERS and len(value) <= _LONGEST:
+        items = value.items() if isinstance(value, dict) else value
         return kind, *(_described(item, callers) for item in items)
-    if kind is np.ndarray and value.size <= _LARGEST and value.dtype.kind in "biuf":
+    if type(value) is np.ndarray and value.size <= _LARGEST and value.dtype.kind in "biuf":
         return _Same(value), value.shape, value.dtype, value.tobytes()
     if (
         isinstance(value, jax.Array)
@@ -79,16 +79,16 @@ def _described(value: Any, callers: tuple[Any, ...]) -> Hashable:
         and value.size <= _LARGEST
     ):
         return _Same(value)
-    if kind is partial:
+    if type(value) is partial:
         return kind, _described((value.func, value.args, value.keywords), callers)
     if id(value) in _PURE or _is_library(value):
         return _Same(value)
-    if kind is FunctionType:
+    if type(value) is FunctionType:
         return _Same(value) if value in callers else _function(value, (*callers, value))
     raise _NoProof
 
 
-def _is_library(value: Any) -> bool:
+def _is_library(value: object) -> bool:
     """Whether `value` is part of JAX, NumPy's ufuncs or `mlejax.stats`, and holds nothing else."""
     if isinstance(value, np.ufunc):
         return any("O" not in signature for signature in value.types)  # unlike `frompyfunc`'s
@@ -106,7 +106,7 @@ def _is_library(value: Any) -> bool:
     )
 
 
-def _function(function: Callable[..., Any], callers: tuple[Any, ...]) -> Hashable:
+def _function(function: FunctionType, callers: tuple[object, ...]) -> Hashable:
     code, cells = function.__code__, function.__closure__ or ()
     try:
         enclosed = {
@@ -116,9 +116,9 @@ def _function(function: Callable[..., Any], callers: tuple[Any, ...]) -> Hashabl
         raise _NoProof from None
     if vars(function).keys() - {"__wrapped__"}:  # attributes are state too
         raise _NoProof
-    found: list[Any] = [function.__defaults__, function.__kwdefaults__]
-    for is_global, name, *attributes in _reads(code):
-        scopes = (function.__globals__, vars(builtins)) if is_global else (enclosed,)
+    found: list[object] = [function.__defaults__, function.__kwdefaults__]
+    for load, name, *attributes in _reads(code):
+        scopes = (function.__globals__, vars(builtins)) if load == "LOAD_GLOBAL" else (enclosed,)
         # What is in no scope is a variable of the function's own, or is never reached.
         value = next((scope[name] for scope in scopes if name in scope), ...)
         for attribute in attributes:
@@ -128,17 +128,17 @@ def _function(function: Callable[..., Any], callers: tuple[Any, ...]) -> Hashabl
 
 
 @lru_cache(256)
-def _reads(code: CodeType) -> tuple[tuple[Any, ...], ...]:
-    """For each outer name that `code` loads: whether it is global, it, and the attributes after."""
-    reads: list[list[Any]] = []
-    chain: list[Any] = []
+def _reads(code: CodeType) -> tuple[tuple[str, ...], ...]:
+    """For each outer name that `code` loads: the instruction, it, and the attributes after."""
+    reads: list[list[str]] = []
+    chain: list[str] = []
     for instruction in dis.get_instructions(code):
         name, argument = instruction.opname, instruction.argval
         is_attribute = name in ("LOAD_ATTR", "LOAD_METHOD")
         if name.startswith(_UNSAFE) or (is_attribute and argument.startswith(("_", *_READS_FILES))):
             raise _NoProof
         if name in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            reads.append(chain := [name == "LOAD_GLOBAL", argument])
+            reads.append(chain := [name, argument])
         elif is_attribute:
             chain.append(argument)
         elif name != "EXTENDED_ARG":

@@ -8,14 +8,13 @@ that change for a single row. Otherwise, and for any operation not listed, there
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from mlejax.arrays import Shape
 from mlejax.trace.program import Op
 
-Passage = tuple[Sequence[int | None], dict[str, Any]] | None
+Passage = tuple[Sequence[int | None], dict[str, Shape]] | None
 Rule = Callable[[Op, list[Shape], Shape, int], Passage]
 
 ELEMENTWISE = frozenset(

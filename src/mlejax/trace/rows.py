@@ -7,7 +7,6 @@ needed whole, and no parameter has rows.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +19,7 @@ from mlejax.trace.row_rules import RULES, one_row
 from mlejax.trace.terms import Terms
 
 _DERIVATIVE_ORDERS = 2
+Arrays = Sequence[jax.Array]
 
 
 class NoProof(Exception):
@@ -192,7 +192,7 @@ def _custom_rule(
     ]
     types = [body.types[slot] for slot in body.inputs]
 
-    def derivative(moving: list[int]) -> Callable[..., list[Any]]:
+    def derivative(moving: list[int]) -> Callable[..., list[jax.Array]]:
         program, constants = _traced_rule(op, types, moving)
         rule, axes = _inner_row(program, output_axes * 2, orders - 1)
         expected = [*sources, *(sources[i] for i in moving), *[None] * len(constants)]
@@ -205,10 +205,10 @@ def _custom_rule(
         floats = [i for i, kind in enumerate(types) if jnp.issubdtype(kind.dtype, jnp.floating)]
         derivative(floats[op.params["num_consts"] :])
 
-    def apply(*operands: Any, body: Program, source: str) -> list[Any]:
-        function = jax.custom_jvp(body.__call__)
+    def apply(*operands: jax.Array, body: Program, source: str) -> Arrays:
+        function: jax.custom_jvp[Arrays] = jax.custom_jvp(body.__call__)
 
-        def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        def rule(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
             moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
             results = derivative(moving)(*primals, *(tangents[i] for i in moving))
             return results[: len(op.outputs)], results[len(op.outputs) :]
@@ -220,13 +220,13 @@ def _custom_rule(
     return op._replace(name="custom_row", apply=apply, params=params), sources
 
 
-def _traced_rule(op: Op, types: list[Type], moving: list[int]) -> tuple[Program, list[Any]]:
+def _traced_rule(op: Op, types: list[Type], moving: list[int]) -> tuple[Program, list[Array]]:
     """``(*operands, *tangents of the moving ones) -> (*results, *their tangents)``."""
 
-    def forward(*inputs: Any) -> list[Any]:
+    def forward(*inputs: jax.Array) -> list[jax.Array]:
         operands, tangents = inputs[: len(types)], inputs[len(types) :]
 
-        def call(*moved: Any) -> Sequence[Any]:
+        def call(*moved: jax.Array) -> Sequence[jax.Array]:
             given = dict(zip(moving, moved, strict=True))
             return op.run(*(given.get(i, operand) for i, operand in enumerate(operands)))
 

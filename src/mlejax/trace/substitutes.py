@@ -1,7 +1,8 @@
 """Operations that are swapped, before differentiation, for safer forms of the same thing."""
 
-from typing import Any
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,7 +12,9 @@ from mlejax.stats.loops import ELEMENTWISE
 from mlejax.trace.jax_internals import called_jaxpr, function_name, is_library
 from mlejax.trace.program import Op, Program
 
-_BY_NAME: dict[str, Any] = {
+Results = jax.Array | tuple[jax.Array, ...]
+
+_BY_NAME: dict[str, Callable[..., Results]] = {
     "betaln": log_beta,
     "log_ndtr": log_ndtr,
     "logaddexp": logaddexp,
@@ -39,11 +42,11 @@ def with_substitutes(program: Program) -> Program:
     return program.edited(substitute)
 
 
-def _call(*operands: Any, function: str) -> Any:
+def _call(*operands: jax.Array, function: str) -> Results:
     return _BY_NAME[function](*operands)
 
 
-def _times_log(data: Any, log: Any, of_log: bool) -> Any:
+def _times_log(data: jax.Array, log: jax.Array, of_log: bool) -> jax.Array:
     """``y * log(p)`` is zero for y = 0 even when p has rounded to 0, as it was just before.
 
     Otherwise a probability that saturates would look like the edge of the support.
