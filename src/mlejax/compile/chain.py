@@ -68,7 +68,10 @@ def chain_rule(
     share: jax.Array | float,
     tables: Sequence[Array],
 ) -> list[jax.Array]:
-    """c and its Jacobian; then the scalars' value, and two derivatives of them plus g'c."""
+    """The coefficients c, their Jacobian, and the scalar terms s.
+
+    Then the gradient and Hessian of ``s + slopes @ c``, and the row inputs that have no parameter.
+    """
 
     def before_rows(x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, list[jax.Array]]]:
         results = form.before_rows(x, *map(widen, tables))

@@ -1,4 +1,4 @@
-"""Letting XLA read NumPy's memory in place.
+"""Zero-copy transfer: letting XLA read NumPy's memory in place.
 
 JAX copies any array that does not start on a 64-byte boundary, holding the interpreter lock
 meanwhile, and NumPy's large arrays never do. So a block is lent as a flat stretch of memory

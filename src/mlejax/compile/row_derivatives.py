@@ -55,7 +55,7 @@ def prepared_row(row: Program, moving: Collection[int], by_row: Container[int]) 
     reached = row.downstream(moving)
 
     def factors(slot: int) -> tuple[tuple[int, ...], int]:
-        """Split data over or times a parameter, whose logs are needed once and once a step."""
+        """Split ``data * parameter`` or ``data / parameter``, so that log(data) is taken once."""
         op = row.producers.get(slot)
         if op is None or op.name not in ("mul", "div"):
             return (slot,), 0

@@ -15,7 +15,7 @@ from mlejax.solve.problem import Batch, Ending, Solution, put, take
 
 
 class Case:
-    """Batch stay `is_open` until they are explained. Methods take their positions, `i`."""
+    """Each problem `is_open` until it is explained. Methods take their positions, `i`."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Case:
     def is_stuck(self) -> np.ndarray:
         """Whether the solver stopped with more slope left than noise would account for."""
         has_stopped = np.isin(self.solution.ending, (Ending.STALLED, Ending.EXHAUSTED))
-        # Noise in a curvature can inflate the decrement, but little is to be had short of a bound.
+        # Noise in a curvature can inflate the decrement, so cap it by the gain up to a near bound.
         point, free, decrement = self.point, self.certificate.free, self.solution.decrement
         slope = np.abs(point.gradient) * free
         to_bound = slope * self.problems.margin(point.x)  # the gain, to first order

@@ -1,7 +1,7 @@
 """Explaining a failed certificate by flatness: a ridge, or a slope that runs to infinity.
 
-Suspect coordinates are held until the rest have a regular maximum. Then each suspect's profile
-is followed both ways. Arrays here have one entry for each suspect.
+Suspects, the coordinates with no steady curvature, are held until the rest have a regular
+maximum. Then each one's profile is scanned both ways. Arrays have an entry for each suspect.
 """
 
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.diagnose.case import Case
-from mlejax.diagnose.ladders import Ladder, climb_ladders
+from mlejax.diagnose.scans import Scan, scan_profiles
 from mlejax.diagnose.suspects import suspects, weakly_pressed
 from mlejax.diagnose.verdict import Cause
 from mlejax.solve import tolerances as tols
@@ -21,13 +21,13 @@ _HOLDING_ROUNDS = 12
 
 
 class _Profile(NamedTuple):
-    """What the two ladders of each suspect show together."""
+    """What the two scans of each suspect show together."""
 
     is_identified: np.ndarray  # it falls on both sides
     is_one_sided: np.ndarray  # it falls on one side only, and the suspect is not on a bound
     side: np.ndarray  # -1 or 1: the flat side
-    ahead: Ladder  # on that side
-    behind: Ladder
+    ahead: Scan  # on that side
+    behind: Scan
 
 
 def probe_flatness(case: Case) -> None:
@@ -39,7 +39,7 @@ def probe_flatness(case: Case) -> None:
         return
     given = case.problems[i].holding(rough[i]), take(case.solution, i)
     details = take(case.certificate, i).covariance, case.start[i], suspected[i]
-    down, up = (climb_ladders(*given, *details, side, case.settings) for side in (-1, 1))
+    down, up = (scan_profiles(*given, *details, side) for side in (-1, 1))
     row, j = np.nonzero(suspected[i])
     owner = i[row]
     profile = _profile(case, owner, j, down, up)
@@ -59,8 +59,8 @@ def _hold_until_regular(case: Case) -> None:
     case.give_up(np.flatnonzero(case.is_unexplained), Cause.STALLED)
 
 
-def _profile(case: Case, owner: np.ndarray, j: np.ndarray, down: Ladder, up: Ladder) -> _Profile:
-    # A ladder cannot leave the bounds, so that side neither falls nor is level.
+def _profile(case: Case, owner: np.ndarray, j: np.ndarray, down: Scan, up: Scan) -> _Profile:
+    # A scan cannot leave the bounds, so that side neither falls nor is level.
     own = case.point.x[owner, j]
     at_lower, at_upper = own <= case.problems.lower[j], own >= case.problems.upper[j]
     flat_down, flat_up = ~down.falls & ~at_lower, ~up.falls & ~at_upper
@@ -75,11 +75,11 @@ def _profile(case: Case, owner: np.ndarray, j: np.ndarray, down: Ladder, up: Lad
     )
 
 
-def _either(is_first: np.ndarray, first: Ladder, second: Ladder) -> Ladder:
-    return Ladder(*(np.where(is_first, a.T, b.T).T for a, b in zip(first, second, strict=True)))
+def _either(is_first: np.ndarray, first: Scan, second: Scan) -> Scan:
+    return Scan(*(np.where(is_first, a.T, b.T).T for a, b in zip(first, second, strict=True)))
 
 
-def _resume_from_rises(case: Case, owner: np.ndarray, down: Ladder, up: Ladder) -> None:
+def _resume_from_rises(case: Case, owner: np.ndarray, down: Scan, up: Scan) -> None:
     rise = np.maximum(down.rise, up.rise)
     highest_last = np.argsort(rise)[np.sort(rise) > 0]
     higher = _either(up.rise > down.rise, up, down).last
@@ -107,25 +107,25 @@ def _release_identified(
 def _blame_flat(case: Case, owner: np.ndarray, j: np.ndarray, profile: _Profile) -> None:
     """Tell ridges from runs to a bound or to infinity, and name the values that take part."""
     shift, moves = _natural_shift(case, owner, profile)
-    home = np.arange(shift.shape[1]) == case.context.layout.value_of_coordinate[j, None]
+    is_own = np.arange(shift.shape[1]) == case.context.layout.value_of_coordinate[j, None]
     # A ridge may end on one side, where the values that make up for the suspect meet a bound.
-    is_ridge = (moves & ~home).any(1) & profile.behind.starts_level & ~profile.behind.is_gradual
+    is_ridge = (moves & ~is_own).any(1) & profile.behind.starts_level & ~profile.behind.is_gradual
     runs_off = profile.is_one_sided & ~is_ridge
     is_flat = ~profile.is_identified & ~runs_off
     is_flat &= ~_blame_cones(case, owner[is_flat], j[is_flat])[owner]
-    moves |= home & ~moves.any(1, keepdims=True)
+    moves |= is_own & ~moves.any(1, keepdims=True)
     limit = np.where(profile.side > 0, case.problems.upper[j], case.problems.lower[j])
     meets_bound = np.isfinite(limit)
-    stays_finite = meets_bound[:, None] & (home | (np.abs(shift) < tols.UNMOVED))
+    stays_finite = meets_bound[:, None] & (is_own | (np.abs(shift) < tols.UNMOVED))
     for chosen, named, cause in (
         (is_flat, moves, Cause.FLAT),
-        (runs_off & meets_bound, home, Cause.BOUND),
+        (runs_off & meets_bound, is_own, Cause.BOUND),
         (runs_off, moves & ~stays_finite, Cause.DIVERGING),
     ):
         chosen = chosen & case.is_open[owner]
         case.verdict.blame(owner[chosen], named[chosen], cause, shift[chosen])
     np.add.at(case.verdict.redundant, owner, is_flat)
-    retreat = case.verdict.retreat  # from every run at once, since each may perfect other rows
+    retreat = case.verdict.retreat  # along all diverging directions: each may separate other rows
     np.add.at(retreat, owner[runs_off], (profile.behind.last - retreat[owner])[runs_off])
     np.clip(retreat, case.problems.lower, case.problems.upper, out=retreat)
 
@@ -148,7 +148,7 @@ def _recount_at_finite_points(case: Case) -> None:
 def _blame_cones(case: Case, owner: np.ndarray, j: np.ndarray) -> np.ndarray:
     """The problems whose flat suspects can all grow in proportion, but not shrink, at no loss.
 
-    Clipped probabilities make separation such a plateau, which no single ladder can follow.
+    Clipped probabilities make separation such a plateau, which no one coordinate can follow.
     """
     x, is_cone = case.point.x, np.zeros_like(case.is_open)
     flat = np.zeros(x.shape)
@@ -171,7 +171,5 @@ def _natural_shift(
     values = layout.natural(x)
     shift = layout.natural(profile.ahead.level) - values
     covariance = layout.natural_covariance(x, take(case.certificate, owner).covariance)
-    moves = np.abs(shift) > tols.MOVES * np.sqrt(diagonal(covariance)) + tols.UNMOVED * np.abs(
-        values
-    )
-    return np.where(shift == 0, profile.side[:, None], shift), moves
+    least = tols.MOVES * np.sqrt(diagonal(covariance)) + tols.UNMOVED * np.abs(values)
+    return np.where(shift == 0, profile.side[:, None], shift), np.abs(shift) > least

@@ -34,7 +34,7 @@ def poles(problems: Batch, point: Point, edge: np.ndarray, gap: np.ndarray) -> n
     first, second = near.value - middle.value, middle.value - far.value
     is_steady = (second > tols.POLE_SLOWING * first) & (second < tols.POLE_QUICKENING * first)
     is_steady &= first > tols.POLE_RISE
-    # An ordinary scale also loses steadily as it grows. The one at fault is the one that blurs.
+    # An ordinary scale also loses steadily as it grows. At a pole, the blur also clears.
     sharpness = (free[i] * x[i] ** 2 * np.abs(diagonal(far.information))).sum(1)
     clears = tols.EPSILON**2 * sharpness < tols.POLE_CLEARS * blur[i]
     # A value that stops being finite short of a bound has met an edge, unless rounding did it.

@@ -40,7 +40,7 @@ class _Sample(NamedTuple):
 
 
 def looks_rough(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
-    """A screen for a certified maximum: do the derivatives add up along one line through it?"""
+    """Whether Simpson's rule fails on one line through a certified maximum, as at a kink."""
     step = probe_step(certificate, 0.5)
     margin = problems.margin(point.x)
     step = step / np.maximum(np.nanmax(2 * np.abs(step) / margin, axis=1, initial=0), 1)[:, None]
@@ -124,7 +124,7 @@ def _mismatch(a: _Sample, middle: _Sample, b: _Sample) -> np.ndarray:
 def _breaks_between(
     lines: Batch, x: np.ndarray, axis: np.ndarray, low: np.ndarray, high: np.ndarray
 ) -> np.ndarray:
-    """Whether a mismatch matters on the whole interval and survives zooming in on it."""
+    """Whether Simpson's rule fails on the whole interval, and still does after bisection."""
     a, middle, b = (_sample(lines, x, axis, at) for at in (low, (low + high) / 2, high))
     breaks = _mismatch(a, middle, b) > tols.MISMATCH
     for end in (low, high):  # rounding noise is rough too, but everywhere
@@ -174,7 +174,7 @@ def leans_on_kinks(
 
 
 def rounding_noise(lines: Batch, point: Point, is_own: np.ndarray) -> np.ndarray:
-    """The rounding error in the value, from how far it strays from its Taylor series."""
+    """The rounding error in the value, from its residuals about its Taylor series."""
     slope, curvature = point.gradient[is_own], diagonal(point.information)[is_own]
     size = tols.NOISE_STEP * np.minimum(np.abs(point.x), lines.margin(point.x))[is_own]
     size = np.minimum(size, tols.NOISE_STEP_SE / np.sqrt(np.abs(curvature)))
@@ -182,6 +182,6 @@ def rounding_noise(lines: Batch, point: Point, is_own: np.ndarray) -> np.ndarray
     for multiple in (1.0, -0.7, 0.3):
         shift = multiple * size
         actual = lines.values(point.x + is_own * shift[:, None]) - point.value
-        stray = np.abs(actual - shift * (slope - curvature * shift / 2))
-        noise = np.maximum(noise, np.where(np.isfinite(stray), stray, 0.0))
+        residual = np.abs(actual - shift * (slope - curvature * shift / 2))
+        noise = np.maximum(noise, np.where(np.isfinite(residual), residual, 0.0))
     return noise

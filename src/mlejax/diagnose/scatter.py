@@ -30,15 +30,15 @@ def scatter(
     draws = rng.standard_normal((count, size))
     draws[1::2] = -draws[: count - count % 2 : 2]
     spread = np.sqrt(diagonal(verdict.covariance)[0] * problems.objective.rows)
-    is_live = (verdict.causes[0, context.layout.value_of_coordinate] == Cause.NONE) & (spread > 0)
-    is_live &= verdict.is_maximum[0]
+    has_error = (verdict.causes[0, context.layout.value_of_coordinate] == Cause.NONE) & (spread > 0)
+    has_error &= verdict.is_maximum[0]
 
-    sort = number % 3 if is_live.any() else np.zeros_like(number)
-    centre = np.where((sort > 0) & is_live, verdict.point.x, start)
+    sort = number % 3 if has_error.any() else np.zeros_like(number)
+    centre = np.where((sort > 0) & has_error, verdict.point.x, start)
     noise = _correlated(verdict.covariance[0], draws) * spread * _WIDTHS[number // 2 % 4]
-    has_scale = (sort > 0) & is_live
+    has_scale = (sort > 0) & has_error
     for i in np.flatnonzero(sort == 2):
-        donors = _donors(problems, is_live, rng)
+        donors = _donors(problems, has_error, rng)
         centre[i] = np.where(donors >= 0, verdict.point.x[0, donors], centre[i])
         noise[i] = draws[i] * spread[donors] * rng.choice([0.3, 1.0])
         has_scale[i] = donors >= 0
@@ -61,14 +61,14 @@ def _correlated(covariance: np.ndarray, draws: np.ndarray) -> np.ndarray:
         return draws
 
 
-def _donors(problems: Batch, is_live: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """For each coordinate, a live one with the same bounds to take a value from, or -1."""
-    own = np.arange(len(is_live))
+def _donors(problems: Batch, has_error: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """For each coordinate, one that `has_error` and the same bounds, to copy from; or -1."""
+    own = np.arange(len(has_error))
     lower, upper = problems.lower, problems.upper
     is_alike = (lower == lower[:, None]) & (upper == upper[:, None])
     # Similar parameters tend to be declared at a regular distance from each other.
     distance = np.abs(np.abs(own - own[:, None]) - rng.integers(1, 1 + max(1, len(own) // 2)))
-    cost = np.where(is_alike & is_live, distance + 0.5 * rng.random(distance.shape), np.inf)
+    cost = np.where(is_alike & has_error, distance + 0.5 * rng.random(distance.shape), np.inf)
     donors = np.where(np.isfinite(cost.min(1)), cost.argmin(1), -1)
-    keeps_own = is_live & ((~is_live & ~problems.held[0]).any() | (rng.random(len(own)) < 0.6))
+    keeps_own = has_error & ((~has_error & ~problems.held[0]).any() | (rng.random(len(own)) < 0.6))
     return np.where(keeps_own, own, donors)

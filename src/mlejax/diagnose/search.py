@@ -27,7 +27,7 @@ _EVALUATIONS_PER_START = 30
 _SCREEN = 6  # points at which concavity is tested
 _CLIMB_STEPS = 50, 100, 300  # if the best so far is regular, another maximum, or none
 _MANY_ROWS = 30  # for each parameter
-_ROUNDS = (9, 24, 24, 24)  # each follows only if the one before showed a rugged surface
+_ROUNDS = (9, 24, 24, 24)  # each follows only if the one before showed signs of more maxima
 
 
 class Standing(StrEnum):
@@ -64,8 +64,8 @@ def search(
     budget = count or _automatic_budget(problems, first, context, partial(draw, first))
     if not budget:
         return first, []
-    if first.worst[0] != Cause.NONE and not _is_clean(problems, first.point)[0]:
-        # Its value is rounding error, and must not be a bar for the others to clear.
+    if first.worst[0] != Cause.NONE and not _is_above_noise(problems, first.point)[0]:
+        # Its value is rounding error, and the other starts must not be compared with it.
         first = first._replace(point=first.point._replace(value=problems.values(start)))
     best, peaks = first, _peak(Standing.FROM_START, first, Cause.NONE)
     for wanted in _ROUNDS if count is None else (count,):
@@ -74,9 +74,9 @@ def search(
         budget -= wanted
         solutions = _climb(problems, best, start, draw(best, count=wanted), context)
         before, known = best, len(_distinct(peaks))
-        best = _contest(problems, best, start, solutions, context, peaks)
+        best = _best_of(problems, best, start, solutions, context, peaks)
         is_new = best is not before or len(_distinct(peaks)) > known
-        is_promising = is_new or (wanted == _ROUNDS[0] and _is_rugged(solutions, best))
+        is_promising = is_new or (wanted == _ROUNDS[0] and _looks_multimodal(solutions, best))
         if best.is_maximum[0] and not is_promising:
             break
     return best, _rivals(best, peaks)
@@ -98,7 +98,7 @@ def _automatic_budget(
     return budget
 
 
-def _is_rugged(solutions: Solution, best: Verdict) -> bool:
+def _looks_multimodal(solutions: Solution, best: Verdict) -> bool:
     """Whether several climbs ended somewhere other than at `best`."""
     is_elsewhere = np.abs(solutions.point.value - best.point.value) > tols.TIE
     has_climbed = ~np.isin(solutions.ending, (Ending.KNOWN, Ending.NOT_FINITE))
@@ -108,12 +108,12 @@ def _is_rugged(solutions: Solution, best: Verdict) -> bool:
 def settle(
     problems: Batch, first: Verdict, start: np.ndarray, context: Context, rivals: list[Rival]
 ) -> tuple[Verdict, list[Rival]]:
-    """The contest on all rows between `first` and the `rivals` that a sample of them showed."""
+    """The best on all rows of `first` and the `rivals` that a sample of them showed."""
     context = replace(context, settings=replace(context.settings, observe=None))
     x = np.array([rival.x for rival in sorted(rivals, key=lambda rival: -rival.value)[:3]])
     peaks = _peak(Standing.LOWER, first, Cause.NONE)
     solutions = _climb(problems, first, start, x, context)
-    best = _contest(problems, first, start, solutions, context, peaks)
+    best = _best_of(problems, first, start, solutions, context, peaks)
     return best, _rivals(best, peaks)
 
 
@@ -175,7 +175,7 @@ def _climb(
     return newton(many, points, settings, known=best.point if is_regular else None)
 
 
-def _contest(
+def _best_of(
     problems: Batch,
     best: Verdict,
     start: np.ndarray,
@@ -183,7 +183,7 @@ def _contest(
     context: Context,
     peaks: list[Rival],
 ) -> Verdict:
-    """The winner among `best` and `solutions`. The other maxima are added to `peaks`."""
+    """The best of `best` and `solutions`. The other maxima are added to `peaks`."""
     usable = np.flatnonzero(solutions.ending < Ending.RUNAWAY)
     if not usable.size:
         return best
@@ -191,18 +191,18 @@ def _contest(
     point, many = solutions.point, problems[np.zeros(len(usable), int)]
     certificate = certify(many, point, context.settings.tol)
     is_regular = certificate.is_regular & (certificate.free | many.held).all(1)
-    is_regular[is_regular] = _is_clean(many[is_regular], take(point, is_regular))
+    is_regular[is_regular] = _is_above_noise(many[is_regular], take(point, is_regular))
     for i in np.flatnonzero(is_regular):
         peaks.append(Rival(Standing.LOWER, point.x[i], point.value[i]))
-    for k in _challengers(best, start, solutions, is_regular):
+    for k in _candidates(best, start, solutions, is_regular):
         other = diagnose(problems, take(solutions, [k]), start, context)
-        if _is_clean(problems, other.point)[0]:
+        if _is_above_noise(problems, other.point)[0]:
             peaks.extend(_peak(Standing.IRREGULAR, other, Cause.BOUND, Cause.DIVERGING))
             best = other if _is_better(other, best, start) else best
     return best
 
 
-def _challengers(
+def _candidates(
     best: Verdict, start: np.ndarray, solutions: Solution, is_regular: np.ndarray
 ) -> list[int]:
     """The solutions worth a diagnosis: the highest regular one, and up to two above it."""
@@ -212,13 +212,13 @@ def _challengers(
     chosen = []
     if is_regular.any() and top > bar - tols.TIE:
         tied = np.flatnonzero(is_regular & (point.value > top - tols.TIE))
-        chosen.append(tied[_remoteness(point.x[tied], start).argmin()])
+        chosen.append(tied[_relative_distance(point.x[tied], start).argmin()])
     is_higher = ~is_regular & (point.value > max(top, bar) + 10 * tols.TIE)
     is_higher &= (solutions.decrement < tols.NEARLY_STATIONARY) | (best.worst[0] != Cause.NONE)
     return [*chosen, *np.flatnonzero(is_higher)[:2]]
 
 
-def _is_clean(problems: Batch, point: Point) -> np.ndarray:
+def _is_above_noise(problems: Batch, point: Point) -> np.ndarray:
     """Whether the values are more than rounding, which far out can mimic a very high peak."""
     i, j = np.nonzero(~problems.held)
     if not i.size:
@@ -241,10 +241,11 @@ def _is_better(other: Verdict, best: Verdict, start: np.ndarray) -> bool:
         return bool(gain > tols.TIE)
     if not was_regular:
         return not best.is_maximum[0] or bool(gain > tols.REGULAR_TIE)
-    return bool(_remoteness(other.point.x, start) < _remoteness(best.point.x, start) - tols.NEARER)
+    new, old = (_relative_distance(verdict.point.x, start) for verdict in (other, best))
+    return bool(new < old - tols.NEARER)
 
 
-def _remoteness(x: np.ndarray, start: np.ndarray) -> np.ndarray:
+def _relative_distance(x: np.ndarray, start: np.ndarray) -> np.ndarray:
     return (((x - start) / (np.abs(x) + np.abs(start) + tols.TINY)) ** 2).sum(1)
 
 
@@ -270,6 +271,5 @@ def _rivals(best: Verdict, peaks: list[Rival]) -> list[Rival]:
             return peak.value > height
         return peak.standing is Standing.FROM_START or peak.value > height - tols.WORTH_MENTIONING
 
-    return list(
-        filter(matters, _distinct([Rival(Standing.BEST, best.point.x[0], height), *peaks])[1:])
-    )
+    own = Rival(Standing.BEST, best.point.x[0], height)
+    return list(filter(matters, _distinct([own, *peaks])[1:]))

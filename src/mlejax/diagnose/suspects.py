@@ -35,9 +35,9 @@ def suspects(problems: Batch, point: Point, certificate: Certificate) -> np.ndar
 
 
 def _least_quadratic(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
-    """A coordinate for the direction in which the certificate's own probe strays most."""
-    stray = departure(problems, point, certificate, probe_step(certificate, tols.PROBE))
-    amounts = np.abs(diagonal(stray.information)) + np.abs(stray.gradient) / tols.PROBE
+    """A coordinate for the direction in which the certificate's probe is least quadratic."""
+    misfit = departure(problems, point, certificate, probe_step(certificate, tols.PROBE))
+    amounts = np.abs(diagonal(misfit.information)) + np.abs(misfit.gradient) / tols.PROBE
     is_finite = np.isfinite(amounts).all(1)
     amounts = np.where(is_finite[:, None], amounts, 1 / certificate.model.curvatures)
     directions = certificate.root * own_scale(point)[..., None]
@@ -46,7 +46,7 @@ def _least_quadratic(problems: Batch, point: Point, certificate: Certificate) ->
 
 
 def _pivots(directions: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Coordinates that between them pin down the `wanted` columns of `directions`."""
+    """Coordinates that between them fix the `wanted` columns of `directions`, by pivoted QR."""
     lengths = np.linalg.norm(directions, axis=1, keepdims=True)
     left = np.where(wanted[:, None] & (lengths > 0), directions / lengths, 0.0)
     left = left[:, :, wanted.any(0)]

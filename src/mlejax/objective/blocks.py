@@ -58,7 +58,7 @@ def nan_flags(array: Array) -> jax.Array | float:
 
 
 def poison(arrays: Sequence[Array]) -> jax.Array | float:
-    """The total of all the `nan_flags`."""
+    """NaN if any element of `arrays` is not finite, and otherwise zero."""
     return sum(jnp.sum(nan_flags(array)) for array in arrays)
 
 

@@ -29,7 +29,7 @@ class Objective(ABC):
     rows: int  # in the largest dataset, or 1 if there are none
     method = "newton"  # the name, in the iteration log, of steps taken on its Hessian
     can_refine = True  # whether `evaluate` gains digits from a basis
-    absorbs_zeros = False  # set once NaN derivatives have been cured by absorbing zeros
+    absorbs_zeros = False  # set once NaN derivatives have been removed by letting 0 * inf be 0
 
     @abstractmethod
     def sums(

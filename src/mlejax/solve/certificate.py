@@ -36,6 +36,7 @@ class Certificate(NamedTuple):
 
 
 def own_scale(point: Point) -> np.ndarray:
+    """The inverse of each coordinate's standard error, were the others known."""
     scale = np.sqrt(np.abs(diagonal(point.information)))
     return np.where(scale > tols.LEAST_SCALE, scale, 1.0)
 
@@ -47,7 +48,7 @@ def generic_direction(size: int) -> np.ndarray:
 
 
 def stationary(problems: Batch, point: Point, tol: np.ndarray | float) -> Certificate:
-    """The certificate without its last test."""
+    """The certificate without the test that the information is steady."""
     free = ~problems.held & ~pressed(problems, point)
     model = quadratic(problems, point, free, own_scale(point))
     is_inside = (np.abs(model.step(model.newton)) <= tols.INSIDE * problems.margin(point.x)).all(1)
@@ -65,20 +66,20 @@ def certify(problems: Batch, point: Point, tol: float, probe: float = tols.PROBE
         here, own = take(point, i), take(certificate, i)
         blur = np.sqrt(resolution(here, own.free))
         size = np.maximum(probe, 3 * (np.sqrt(own.model.decrement) + blur))
-        stray = departure(problems[i], here, own, probe_step(own, size))
-        worst = np.linalg.norm(stray.information, axis=2).max(1)
+        misfit = departure(problems[i], here, own, probe_step(own, size))
+        worst = np.linalg.norm(misfit.information, axis=2).max(1)
         certificate.is_regular[i] = (
             (worst < np.maximum(tols.STEADY, 3 * size))
-            & (np.abs(stray.gradient).max(1) < tols.STEADY * size + 3 * blur)
-            & (np.abs(stray.value) < tols.STEADY_VALUE * faint_gain(here) + 6 * blur)
+            & (np.abs(misfit.gradient).max(1) < tols.STEADY * size + 3 * blur)
+            & (np.abs(misfit.value) < tols.STEADY_VALUE * faint_gain(here) + 6 * blur)
         )
         certificate.unsteadiness[i] = worst / size
-        certificate.is_regular[i] &= _is_no_fluke(problems[i], here, own)
+        certificate.is_regular[i] &= _is_steady_near_bound(problems[i], here, own)
     return certificate
 
 
-def _is_no_fluke(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
-    """For a maximum that all but touches a bound, whether its curvature stands further probes.
+def _is_steady_near_bound(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
+    """For a maximum very near a bound, whether the information is steady at three more points.
 
     Rounding there can make a tiny peak on a slope to the bound, and pass one probe by chance.
     """
@@ -90,8 +91,8 @@ def _is_no_fluke(problems: Batch, point: Point, certificate: Certificate) -> np.
     j, own = np.nanargmin(gaps[i], axis=1), take(certificate, i)
     whole_gap = own.covariance[np.arange(len(i)), j] * (gaps[i, j] / errors[i, j])[:, None]
     for share in (0.013, -0.009, 0.005):
-        stray = departure(problems[i], take(point, i), own, share * whole_gap)
-        holds[i] &= np.abs(stray.information).max((1, 2)) < tols.STEADY
+        misfit = departure(problems[i], take(point, i), own, share * whole_gap)
+        holds[i] &= np.abs(misfit.information).max((1, 2)) < tols.STEADY
     return holds
 
 

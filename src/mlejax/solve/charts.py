@@ -1,7 +1,7 @@
-"""Paths along which a step cannot leave the bounds.
+"""Charts: local reparameterisations in which a step cannot leave the bounds.
 
 A coordinate with one bound moves in the log of its distance from it, and one with two
-bounds in the logit. These functions work in NumPy or JAX (`xp`), elementwise.
+bounds in the logit; it is then "curved". These work in NumPy or JAX (`xp`), elementwise.
 """
 
 from types import ModuleType
@@ -54,7 +54,6 @@ def moved(x: ArrayT, path: Chart[ArrayT], step: ArrayT, xp: ModuleType = np) -> 
     curved = xp.where(
         growth > 0.5, x + inward * (distance - near), x - inward * near + inward * distance
     )
-    straight = x + xp.clip(
-        step, -tols.SHORT_OF_BOUND * path.below, tols.SHORT_OF_BOUND * path.above
-    )
+    most = tols.SHORT_OF_BOUND
+    straight = x + xp.clip(step, -most * path.below, most * path.above)
     return xp.where(path.is_curved & (step != 0), curved, straight)

@@ -1,6 +1,6 @@
 """Maximising without derivatives, at kinks, steps and the edge of the support.
 
-This is the covariance matrix adaptation evolution strategy with its usual constants,
+This is the covariance matrix adaptation evolution strategy (CMA-ES) with its usual constants,
 run on a batch of problems.
 """
 
@@ -12,7 +12,7 @@ from mlejax.solve import tolerances as tols
 from mlejax.solve.problem import Batch, put, take
 from mlejax.solve.quadratic import transposed
 
-_LEAST_VARIANCE = 1e-30  # rounding may leave the shape a negative eigenvalue
+_LEAST_VARIANCE = 1e-30  # rounding may leave the covariance a negative eigenvalue
 
 
 class Best(NamedTuple):
@@ -21,12 +21,12 @@ class Best(NamedTuple):
     is_settled: np.ndarray
 
 
-class _Cloud(NamedTuple):
-    centre: np.ndarray
-    width: np.ndarray
-    shape: np.ndarray
-    trend: np.ndarray  # of the recent moves, which stretches the shape
-    pace: np.ndarray  # the same, whitened, which sets the width
+class _Gaussian(NamedTuple):
+    mean: np.ndarray
+    sigma: np.ndarray  # the step size
+    covariance: np.ndarray
+    path: np.ndarray  # the evolution path: the recent moves, which stretch the covariance
+    sigma_path: np.ndarray  # the same, whitened, which sets the step size
 
 
 class _Rates(NamedTuple):
@@ -35,10 +35,10 @@ class _Rates(NamedTuple):
     population: int
     weights: np.ndarray  # of the better half
     parents: float  # their effective number
-    pace: float
-    trend: float
-    from_trend: float
-    from_parents: float
+    sigma_path: float  # this and the next three are learning rates
+    path: float
+    rank_one: float
+    rank_mu: float
     typical: float  # the length of a standard normal draw
 
 
@@ -47,16 +47,16 @@ def _rates(size: int) -> _Rates:
     weights = np.log(population / 2 + 0.5) - np.log(np.arange(1, population // 2 + 1))
     weights /= weights.sum()
     parents = 1 / np.sum(weights**2)
-    from_trend = 2 / ((size + 1.3) ** 2 + parents)
-    from_parents = 2 * (parents - 2 + 1 / parents) / ((size + 2) ** 2 + parents)
+    rank_one = 2 / ((size + 1.3) ** 2 + parents)
+    rank_mu = 2 * (parents - 2 + 1 / parents) / ((size + 2) ** 2 + parents)
     return _Rates(
         population,
         weights,
         parents,
-        pace=(parents + 2) / (size + parents + 5),
-        trend=(4 + parents / size) / (size + 4 + 2 * parents / size),
-        from_trend=from_trend,
-        from_parents=min(1 - from_trend, from_parents),
+        sigma_path=(parents + 2) / (size + parents + 5),
+        path=(4 + parents / size) / (size + 4 + 2 * parents / size),
+        rank_one=rank_one,
+        rank_mu=min(1 - rank_one, rank_mu),
         typical=np.sqrt(size) * (1 - 1 / (4 * size) + 1 / (21 * size**2)),
     )
 
@@ -74,23 +74,22 @@ def evolve(
     rates, spread = _rates(size), np.where(problems.held, 0.0, spread)
     best = Best(x.copy(), value.copy(), np.zeros(count, bool))
     identity = np.tile(np.eye(size), (count, 1, 1))
-    clouds = _Cloud(x.copy(), np.ones(count), identity, *np.zeros((2, count, size)))
+    gaussians = _Gaussian(x.copy(), np.ones(count), identity, *np.zeros((2, count, size)))
     for _ in range(int(min(evaluations / rates.population, 300 + 80 * size))):
         if not (i := np.flatnonzero(~best.is_settled)).size:
             break
-        cloud = take(clouds, i)
-        variances, axes = np.linalg.eigh(cloud.shape)
+        gaussian = take(gaussians, i)
+        variances, axes = np.linalg.eigh(gaussian.covariance)
         draws = rng.standard_normal((rates.population, size))
-        moves = (draws * np.sqrt(np.maximum(variances, _LEAST_VARIANCE))[:, None]) @ transposed(
-            axes
-        )
-        unit = cloud.width[:, None] * spread[i]
-        trials = cloud.centre[:, None] + moves * unit[:, None]
+        deviations = np.sqrt(np.maximum(variances, _LEAST_VARIANCE))
+        moves = (draws * deviations[:, None]) @ transposed(axes)
+        unit = gaussian.sigma[:, None] * spread[i]
+        trials = gaussian.mean[:, None] + moves * unit[:, None]
         order, found = _selected(problems[i], trials, take(best, i), unit, len(rates.weights))
         put(best, i, found)
         chosen = np.take_along_axis(moves, order[..., None], axis=1)
         whitened = (axes @ (rates.weights @ draws[order])[..., None])[..., 0]
-        put(clouds, i, _adapted(cloud, rates, chosen, whitened, unit))
+        put(gaussians, i, _adapted(gaussian, rates, chosen, whitened, unit))
     return best
 
 
@@ -112,18 +111,20 @@ def _selected(
 
 
 def _adapted(
-    cloud: _Cloud, rates: _Rates, chosen: np.ndarray, whitened: np.ndarray, unit: np.ndarray
-) -> _Cloud:
-    """The cloud, moved and reshaped towards the `chosen` moves."""
+    gaussian: _Gaussian, rates: _Rates, chosen: np.ndarray, whitened: np.ndarray, unit: np.ndarray
+) -> _Gaussian:
+    """The search distribution, moved and reshaped towards the `chosen` moves."""
 
     def blended(old: np.ndarray, new: np.ndarray, rate: float) -> np.ndarray:
         return (1 - rate) * old + np.sqrt(rate * (2 - rate) * rates.parents) * new
 
     move = rates.weights @ chosen
-    pace, trend = blended(cloud.pace, whitened, rates.pace), blended(cloud.trend, move, rates.trend)
-    shape = (1 - rates.from_trend - rates.from_parents) * cloud.shape
-    shape += rates.from_trend * trend[:, None] * trend[:, :, None]
-    shape += rates.from_parents * (transposed(chosen) * rates.weights) @ chosen
-    change = rates.pace / (1 + rates.pace) * (np.linalg.norm(pace, axis=1) / rates.typical - 1)
-    width = cloud.width * np.exp(np.minimum(change, 1.0))
-    return _Cloud(cloud.centre + move * unit, width, shape, trend, pace)
+    sigma_path = blended(gaussian.sigma_path, whitened, rates.sigma_path)
+    path = blended(gaussian.path, move, rates.path)
+    covariance = (1 - rates.rank_one - rates.rank_mu) * gaussian.covariance
+    covariance += rates.rank_one * path[:, None] * path[:, :, None]
+    covariance += rates.rank_mu * (transposed(chosen) * rates.weights) @ chosen
+    excess = np.linalg.norm(sigma_path, axis=1) / rates.typical - 1
+    change = rates.sigma_path / (1 + rates.sigma_path) * excess
+    sigma = gaussian.sigma * np.exp(np.minimum(change, 1.0))
+    return _Gaussian(gaussian.mean + move * unit, sigma, covariance, path, sigma_path)

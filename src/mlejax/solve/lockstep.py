@@ -2,7 +2,7 @@
 
 It takes damped steps along the same charts as `newton`, and certifies only the plainest
 maxima: well conditioned, inside the bounds, and reached by a Newton step over which the
-errors stayed put. It leaves everything else to the solver and the diagnosis on the host.
+standard errors hardly changed. Everything else is left to the solver and diagnosis on the host.
 """
 
 from collections.abc import Callable
@@ -67,9 +67,8 @@ class Lane(NamedTuple, Generic[ArrayT]):
         return cls(table[0], table[1], table[2], *vectors, *(table[i] for i in range(-4, 0)))
 
 
-_Carry = tuple[
-    jax.Array | bool, Lane[jax.Array], jax.Array
-]  # is it the first round; the lanes; derivatives
+TracedLane = Lane[jax.Array]
+_Carry = tuple[jax.Array | bool, TracedLane, jax.Array]  # first round?, lanes, derivatives
 
 
 def starting_table(x: ArrayT, status: Status = Status.RUNNING, xp: ModuleType = np) -> ArrayT:
@@ -85,7 +84,7 @@ def lockstep(
     rules: Rules,
     stragglers: jax.Array | int,
     on_cpu: bool,
-) -> tuple[Lane[jax.Array], jax.Array]:
+) -> tuple[TracedLane, jax.Array]:
     """The lanes when at most `stragglers` are running, and the derivatives at their trials."""
     size, count = Lane.of(table).x.shape
 
@@ -114,9 +113,7 @@ class _Model(NamedTuple):
     is_plain: jax.Array  # for each coordinate: well conditioned and resolved, and far from a bound
 
 
-def _advance(
-    rules: Rules, on_cpu: bool, lane: Lane[jax.Array], found: jax.Array
-) -> Lane[jax.Array]:
+def _advance(rules: Rules, on_cpu: bool, lane: TracedLane, found: jax.Array) -> TracedLane:
     """The lanes after the derivatives at their trials have been `found`."""
     x, value, is_running = lane.trial, found[0], lane.status == Status.RUNNING
     is_short = jnp.abs(x - lane.x) <= tols.SHORT_STEP * _margin(_chart(rules, x, True))
@@ -125,9 +122,9 @@ def _advance(
     noise = tols.LANE_NOISE + tols.ROUNDING * jnp.abs(value)
     is_higher = jnp.isfinite(value + model.distance) & (value > lane.value - noise)
     is_accepted = stored(is_running & is_higher)
-    is_lost = (lane.value == -np.inf) | _fold(jnp.logical_and, x == lane.x)
-    status = _judged(rules, lane, model, is_close)
-    status = jnp.where(is_accepted, status, jnp.where(is_lost, Status.GIVEN_UP, Status.RUNNING))
+    is_stuck = (lane.value == -np.inf) | _fold(jnp.logical_and, x == lane.x)
+    status = _next_status(rules, lane, model, is_close)
+    status = jnp.where(is_accepted, status, jnp.where(is_stuck, Status.GIVEN_UP, Status.RUNNING))
     is_late = (status == Status.RUNNING) & (lane.rounds >= rules.max_iter)
     status = stored(jnp.where(is_running, jnp.where(is_late, Status.GIVEN_UP, status), lane.status))
     step, is_newton = _step(model)
@@ -140,7 +137,7 @@ def _advance(
     trial = (
         moved(base, _chart(rules, base, is_close > 0), step, jnp) if rules.bounds else base + step
     )
-    is_done = status == Status.CERTIFIED  # it takes its last, negligible step unseen
+    is_done = status == Status.CERTIFIED  # its last, negligible step is taken without an evaluation
     return Lane(
         status=status,
         iterations=lane.iterations + is_accepted,
@@ -176,8 +173,8 @@ def _model(
     slope = jnp.where(free, gradient * rate, 0.0)
     bent = stored(slope * path.bend)
     own = stored(jnp.where(free, jnp.abs(_diagonal(hessian) * rate**2 + bent), 1.0))
-    in_sight = stored(_fold(jnp.add, jnp.where(own > 0, slope**2 / own, 0.0)))
-    damping = jnp.where(path.is_curved, tols.DAMPING * in_sight, 0.0)
+    total_gain = stored(_fold(jnp.add, jnp.where(own > 0, slope**2 / own, 0.0)))
+    damping = jnp.where(path.is_curved, tols.DAMPING * total_gain, 0.0)
     matrix = jnp.where(free & free[:, None], -hessian * rate * rate[:, None], 0.0)
     extra = stored(jnp.where(free, damping - bent, 1.0))
     matrix += jnp.where(np.eye(size, dtype=bool)[..., None], extra, 0.0)
@@ -191,17 +188,18 @@ def _model(
     return _Model(path, newton, distance, longest, variances, is_concave, is_plain | ~free)
 
 
-def _judged(rules: Rules, lane: Lane[jax.Array], model: _Model, is_close: jax.Array) -> jax.Array:
+def _next_status(rules: Rules, lane: TracedLane, model: _Model, is_close: jax.Array) -> jax.Array:
     """The status after an accepted step."""
     changes = jnp.where(rules.held, 0.0, jnp.abs(model.variances / lane.variances - 1))
     change, is_plain = _fold(jnp.maximum, changes), _fold(jnp.logical_and, stored(model.is_plain))
-    is_telling = (lane.is_newton > 0) & (lane.distance > tols.LANE_LEAST_STEP)
-    is_certified = is_close & model.is_concave & is_telling & (change < tols.LANE_STEADY)
+    is_informative = (lane.is_newton > 0) & (lane.distance > tols.LANE_LEAST_STEP)
+    is_certified = is_close & model.is_concave & is_informative & (change < tols.LANE_STEADY)
     is_certified &= model.distance**2 < 100 * rules.tol
     is_certified &= change * model.distance < 2 * tols.LANE_ERROR * lane.distance
-    is_widening = is_telling & (change > tols.LANE_WIDENING) & (lane.distance < tols.LANE_NEAR)
-    is_adrift = (model.longest > tols.LANE_ADRIFT) & (lane.iterations >= 0)  # a start gets one step
-    is_levelling = is_widening | ((model.distance < tols.LANE_NEAR / 2) & is_adrift)
+    is_widening = is_informative & (change > tols.LANE_WIDENING) & (lane.distance < tols.LANE_NEAR)
+    has_stepped = lane.iterations >= 0  # a start gets one step
+    is_running_off = (model.longest > tols.LANE_RUNNING_OFF) & has_stepped
+    is_levelling = is_widening | ((model.distance < tols.LANE_NEAR / 2) & is_running_off)
     is_levelling |= (model.distance < tols.LANE_NEAR) & ~model.is_concave
     otherwise = jnp.where(is_levelling, Status.LEVELLING, Status.RUNNING)
     if_certified = jnp.where(is_plain, Status.CERTIFIED, Status.LEVELLING)
@@ -210,7 +208,7 @@ def _judged(rules: Rules, lane: Lane[jax.Array], model: _Model, is_close: jax.Ar
 
 def _step(model: _Model) -> tuple[jax.Array, jax.Array]:
     """The next step, and whether it is a whole Newton step."""
-    # A start that is already the maximum steps aside, so that the way back is a test.
+    # A start that is already the maximum is displaced, so that the step back can test the errors.
     needs_probe, path = model.distance < tols.LANE_LEAST_STEP, model.path
     errors = jnp.sqrt(jnp.abs(model.variances)) / path.rate
     probe = tols.PROBE * generic_direction(len(errors))[:, None] * errors

@@ -44,13 +44,13 @@ def newton_cg(
     while True:
         # Twice, because the first estimate of the units sets the differencing steps of the second.
         for _ in range(1 if iterations else 2):
-            unit = unit / np.sqrt(_row_sizes(_product(space, point.x, unit), probes))
+            unit = unit / np.sqrt(_row_norms(_product(space, point.x, unit), probes))
         product = _product(space, point.x, unit)
         step, decrement, is_solved = _newton_step(product, point.gradient[0], unit)
         settings.report(space.x(point.x), point.value, np.array([decrement]), "newton-cg")
         tol = max(settings.tol, tols.CG_FLOOR * abs(point.value[0]))
         is_stationary = is_solved and 0 <= decrement < tol
-        rising = _rising(product, rng.standard_normal((size,))) if is_stationary else None
+        rising = _upward_direction(product, rng.standard_normal((size,))) if is_stationary else None
         if rising is not None:
             is_stationary, step = False, (rising * unit)[None]
         if is_stationary or iterations >= settings.max_iter or not np.isfinite(decrement):
@@ -65,7 +65,7 @@ def newton_cg(
             point = space.at(np.zeros_like(x))
         iterations += 1
     before, after = (_product(space, y, unit) for y in (point.x, point.x + step))
-    fades = _row_sizes(after, probes) < tols.CG_FADING * _row_sizes(before, probes)
+    fades = _row_norms(after, probes) < tols.CG_FADING * _row_norms(before, probes)
     drift = np.sign(step[0]) * (fades if is_stationary else 1)
     is_idle = before(rng.standard_normal((size,))) == 0
     point = problems.at(space.x(point.x), Kind.GRADIENT)
@@ -83,8 +83,8 @@ def _newton_step(
     return (solved * unit)[None], float(gradient * unit @ solved), not failed
 
 
-def _rising(product: Product, vector: np.ndarray) -> np.ndarray | None:
-    """A direction of upward curvature, as at a saddle, if a short Krylov sequence shows one."""
+def _upward_direction(product: Product, vector: np.ndarray) -> np.ndarray | None:
+    """A direction of upward curvature, as at a saddle, if a few Lanczos steps show one."""
     basis, images = np.zeros((2, _KRYLOV_SIZE, len(vector)))
     for k in range(_KRYLOV_SIZE):
         for _ in range(2):  # once leaves too much rounding
@@ -109,6 +109,7 @@ def _product(space: Unconstrained, y: np.ndarray, unit: np.ndarray) -> Product:
     return product
 
 
-def _row_sizes(product: Product, probes: np.ndarray) -> np.ndarray:
+def _row_norms(product: Product, probes: np.ndarray) -> np.ndarray:
+    """The norm of each row of the matrix, estimated from its products with random signs."""
     sizes = np.sqrt(np.mean([product(probe) ** 2 for probe in probes], axis=0))
     return np.where(sizes > 0, sizes, 1.0)

@@ -15,31 +15,31 @@ from mlejax.solve.tolerances import RUNAWAY as RUNAWAY
 _TRIALS = 60  # of ever shorter steps from one point
 _STREAK = 3  # of steps that fall short, after which they are lengthened
 _LENGTHENINGS = 30
-_SNAP_PAUSE = 4  # iterations after a bound was tried in vain
+_PROJECTION_PAUSE = 4  # iterations after a bound was tried in vain
 
 
 class _State(NamedTuple):
     point: Point
     radius: np.ndarray
-    scale: np.ndarray
+    scale: np.ndarray  # of the trust region: the root of the greatest recent curvature
     was_curved: np.ndarray
     sharpest: np.ndarray
     is_close: np.ndarray  # the last step was a short Newton step, so bounds are far off
     decrement: np.ndarray
     streak: np.ndarray  # of Newton steps that gained more than predicted
-    is_levelling: np.ndarray  # such steps have shrunk the gains until they are faint
-    next_snap: np.ndarray  # iteration from which a bound may be tried again
+    is_levelling: np.ndarray  # such steps have shrunk the gains to rounding error
+    next_projection: np.ndarray  # iteration from which a bound may be tried again
 
 
 def pressed(problems: Batch, point: Point) -> np.ndarray:
-    """The coordinates that sit on a bound and would rather cross it."""
+    """The active set: the coordinates on a bound, with a slope that points out of it."""
     outward = (point.x >= problems.upper).astype(float) - (point.x <= problems.lower)
     slope = outward * point.gradient
     return (slope > 0) | ((slope == 0) & (outward != 0) & (diagonal(point.information) >= 0))
 
 
 def reachable(tol: float, blur: np.ndarray) -> np.ndarray:
-    """The decrement to settle for, given the `resolution`."""
+    """`tol`, widened for the `blur`: the decrement that rounding the coordinates leaves."""
     return np.minimum(np.maximum(tols.CLEAR_OF_NOISE * blur, tol), max(tol, tols.MOST_BLUR))
 
 
@@ -75,14 +75,14 @@ def newton(
         decrement=np.full(count, np.inf),
         streak=np.zeros(count, int),
         is_levelling=np.zeros(count, bool),
-        next_snap=np.zeros(count, int),
+        next_projection=np.zeros(count, int),
     )
     state, problems = take(state, alive), problems[alive]
     for iteration in range(settings.max_iter + 1):
         if not alive.size:
             break
         previous = state.decrement
-        state, free, path, model = _modelled(problems, state)
+        state, free, path, model = _local_model(problems, state)
         point, decrement = state.point, state.decrement
         settings.report(point.x, point.value, decrement, problems.objective.method)
         has_slowed = decrement > tols.QUADRATIC_RATE * previous
@@ -90,12 +90,11 @@ def newton(
         blur = resolution(point, free)
         is_small = decrement < reachable(settings.tol, blur)
         done = is_small & is_polished & ~model.is_saddle
-        if (is_spent := state.is_levelling & (decrement < tols.SPENT)).any():
-            done |= is_spent & _slopes_to_bound(point, path, free)
+        if (is_at_limit := state.is_levelling & (decrement < tols.AT_LIMIT)).any():
+            done |= is_at_limit & _slopes_to_bound(point, path, free)
         if enough is not None:
-            done |= model.is_concave & (
-                point.value + 10 * decrement + tols.OUT_OF_REACH < enough[alive]
-            )
+            ceiling = point.value + 10 * decrement + tols.OUT_OF_REACH
+            done |= model.is_concave & (ceiling < enough[alive])
         ending = np.full(len(alive), Ending.EXHAUSTED if iteration == settings.max_iter else -1)
         ending[done] = Ending.STATIONARY
         if known is not None:
@@ -119,17 +118,17 @@ def newton(
 def _slopes_to_bound(point: Point, path: HostChart, free: np.ndarray) -> np.ndarray:
     """Whether the function rises in a straight line from here to some bound."""
     gap, slope = np.minimum(path.below, path.above), -point.gradient * path.bend
-    return (free & (gap * np.abs(diagonal(point.information)) < tols.LINEAR_TO_BOUND * slope)).any(
-        1
-    )
+    turn = gap * np.abs(diagonal(point.information))
+    return (free & (turn < tols.LINEAR_TO_BOUND * slope)).any(1)
 
 
-def _modelled(problems: Batch, state: _State) -> tuple[_State, np.ndarray, HostChart, Quadratic]:
+def _local_model(problems: Batch, state: _State) -> tuple[_State, np.ndarray, HostChart, Quadratic]:
+    """The state with new scales; the free coordinates; their chart; and the quadratic model."""
     point = state.point
     x, gradient, own = point.x, point.gradient, diagonal(point.information)
     below, above = x - problems.lower, problems.upper - x
     margin = problems.margin(x)
-    # Beside a bound that the slope leads away from, a log scale would only crawl.
+    # Where the slope leads away from a near bound, steps on a log scale would be too short.
     inward_slope = np.where(below < above, gradient, -gradient)
     is_leaving = (inward_slope > 0) & (margin * own < inward_slope / 4)
     path = chart(x, problems.lower, problems.upper, ~is_leaving & ~state.is_close[:, None])
@@ -143,8 +142,8 @@ def _modelled(problems: Batch, state: _State) -> tuple[_State, np.ndarray, HostC
     is_usable = (scale > tols.LEAST_SCALE) & (scale < np.inf)
     usable = np.where(is_usable, scale, path.rate / np.maximum(np.abs(x), 1.0))
     free = ~problems.held & ~pressed(problems, point)
-    # While others have far more to gain, keep a coordinate from racing to 0 or infinity for a
-    # pittance: it may have to come back, and out there the function is often mostly rounding.
+    # Levenberg damping of the log-scale coordinates, in proportion to the total predicted gain.
+    # Else one may run to 0 or infinity for a tiny gain, where the function is mostly rounding.
     damping = tols.DAMPING * path.is_curved * (free * (slope / present) ** 2).sum(1, keepdims=True)
     model = quadratic(problems, point, free, usable, path, damping)
     if (on_bound := free & (margin == 0)).any():
@@ -177,8 +176,8 @@ def _advance(
         own = slice(None) if len(i) == len(lost_in_noise) else i  # which copies nothing
         here, along = take(state.point, i), take(path, own)
         trial = try_step(problems[own], here, take(model, own), along, state.radius[own])
-        # On the way to a limit, the first step that goes amiss has met rounding. Further on,
-        # rounding would grow into gains and slopes of its own.
+        # Once the gains on the way to a bound or infinity are below rounding error, stop at the
+        # first step that is rejected or ends steeper: further out, noise would pass for gains.
         is_levelling = state.is_levelling[own]
         took = trial.is_accepted & ~(is_levelling & trial.is_steeper)
         state.radius[own] = trial.radius
@@ -189,9 +188,9 @@ def _advance(
             taken = take(here, took), take(along, took), take(trial, took)
             _accept(problems, state, i[took], *taken, iteration)
         lost_in_noise[i] += trial.is_faint
-        is_hopeless = (trial.point.x == here.x).all(1) | (lost_in_noise[i] > 3) | is_levelling
-        stalled.append(i[~took & is_hopeless])
-        i = i[~took & ~is_hopeless]
+        has_stalled = (trial.point.x == here.x).all(1) | (lost_in_noise[i] > 3) | is_levelling
+        stalled.append(i[~took & has_stalled])
+        i = i[~took & ~has_stalled]
         if not i.size:
             break
     return np.concatenate([*stalled, i])
@@ -207,22 +206,20 @@ def _accept(
     iteration: int,
 ) -> None:
     state.streak[i] = streak = (state.streak[i] + 1) * trial.falls_short
-    is_racing = (streak >= 2) & (np.abs(trial.step * path.is_curved) > tols.RACING).any(1)
-    state.is_levelling[i] = trial.is_faint & (state.is_levelling[i] | is_racing)
-    is_long = np.abs(trial.point.x - before.x) > tols.SHORT_STEP * np.minimum(
-        path.below, path.above
-    )
+    is_running_off = (streak >= 2) & (np.abs(trial.step * path.is_curved) > tols.RUNNING_OFF).any(1)
+    state.is_levelling[i] = trial.is_faint & (state.is_levelling[i] | is_running_off)
+    is_long = np.abs(trial.point.x - before.x) > tols.SHORT_STEP * problems.margin(before.x)
     state.is_close[i] = trial.is_newton & ~is_long.any(1)
     put(state.point, i, trial.point)
     if streak.max() >= _STREAK:
         _extrapolate(problems, state, i, before, path, trial.step)
-    _snap(problems, state, i, path.bend * trial.step < -tols.RACING, iteration)
+    _try_bounds(problems, state, i, path.bend * trial.step < -tols.RUNNING_OFF, iteration)
 
 
 def _extrapolate(
     problems: Batch, state: _State, i: np.ndarray, before: Point, path: HostChart, step: np.ndarray
 ) -> None:
-    """Where Newton's steps keep falling short, as on an exponential, lengthen the last one."""
+    """A forward line search where Newton's steps keep falling short, as on an exponential."""
 
     def slope_at(point: Point, k: np.ndarray) -> np.ndarray:
         rate = chart(point.x, problems.lower, problems.upper, path.is_curved[k]).rate
@@ -234,7 +231,7 @@ def _extrapolate(
             return
         here = take(state.point, i[k])
         slope = slope_at(here, k)
-        # Stop short of where the gains, decaying as they have so far, would drown in rounding.
+        # Stop before the gains, decaying at their rate so far, fall below rounding error.
         decay = np.maximum(np.log(slope_at(take(before, k), k) / slope), tols.LEAST_DECAY)
         share = np.minimum(np.log(10 * slope / faint_gain(here)) / decay, 1.0)
         goes_on = share * multiple[k] >= 1
@@ -249,19 +246,19 @@ def _extrapolate(
         put(state.point, i[k], take(trial, is_better))
 
 
-def _snap(
+def _try_bounds(
     problems: Batch, state: _State, i: np.ndarray, is_approaching: np.ndarray, iteration: int
 ) -> None:
-    """Try the bound itself for coordinates that are closing in on it."""
+    """Project onto a bound that is being approached, which a log scale would never reach."""
     if not is_approaching.any():
         return
     here = take(state.point, i)
     is_lower = here.x - problems.lower < problems.upper - here.x
     bound = np.where(is_lower, problems.lower, problems.upper)
     left = (bound - here.x) * here.gradient  # the gain still to be had, to first order
-    reaches = (bound - here.x) ** 2 * diagonal(here.information) < tols.SNAP_CURVATURE * left
-    chosen = is_approaching & reaches & (left > 0) & (left < tols.SNAP_GAIN)
-    tried = chosen.any(1) & (state.next_snap[i] <= iteration)
+    reaches = (bound - here.x) ** 2 * diagonal(here.information) < tols.PROJECTION_REACH * left
+    chosen = is_approaching & reaches & (left > 0) & (left < tols.PROJECTION_GAIN)
+    tried = chosen.any(1) & (state.next_projection[i] <= iteration)
     if not tried.any():
         return
     i, chosen, here = i[tried], chosen[tried], take(here, tried)
@@ -270,4 +267,4 @@ def _snap(
     stays = (pressed(problems, trial) | ~chosen).all(1)
     good = stays & (gain > -tols.ROUNDING * np.abs(here.value)) & (gain < 1)
     put(state.point, i[good], take(trial, good))
-    state.next_snap[i[~good]] = iteration + _SNAP_PAUSE
+    state.next_projection[i[~good]] = iteration + _PROJECTION_PAUSE

@@ -84,10 +84,8 @@ def quadratic(
         i = np.flatnonzero(share.min(1) < tols.ILL_CONDITIONED)
         if not i.size or not problems.objective.can_refine:
             break
-        stretch = np.sqrt(
-            np.maximum(tols.STRETCH_TO / np.maximum(share[i], tols.STRETCH_FROM), 1.0)
-        )
-        stretched = basis[i] * stretch[:, None]
+        factor = tols.STRETCH_TO / np.maximum(share[i], tols.STRETCH_FROM)
+        stretched = basis[i] * np.sqrt(np.maximum(factor, 1.0))[:, None]
         again = problems[i].at(point.x[i], basis=stretched * reach[i, :, None])
         matrix = again.information + transposed(stretched) @ (stretched * extra[i, :, None])
         good = np.isfinite(again.value)

@@ -21,7 +21,7 @@ class Trial(NamedTuple):
     is_newton: np.ndarray  # the full step to the top of a concave model
     falls_short: np.ndarray  # a full step that gained clearly more than predicted
     is_faint: np.ndarray  # the change in value may be all rounding
-    is_steeper: np.ndarray  # a faint step ended on a greater slope than it began on
+    is_steeper: np.ndarray  # such a step ended on a greater slope than it began on
     radius: np.ndarray  # for the next step
 
 
@@ -55,7 +55,7 @@ def try_step(
     problems: Batch, here: Point, model: Quadratic, path: HostChart, radius: np.ndarray
 ) -> Trial:
     plan = _planned(problems, here, model, path, radius)
-    arrival = _follow_valley(problems, here, model, path, plan)
+    arrival = _corrected_step(problems, here, model, path, plan)
     gain, predicted = arrival.point.value - here.value, plan.predicted
     faint = faint_gain(here)
     is_faint = predicted < np.maximum(faint, tols.CLEAR_OF_NOISE * plan.noise)
@@ -83,7 +83,7 @@ def try_step(
 def _planned(
     problems: Batch, here: Point, model: Quadratic, path: HostChart, radius: np.ndarray
 ) -> _Plan:
-    u = _within(model, radius)
+    u = _trust_region_step(model, radius)
     longest = np.abs(model.step(u) * path.is_curved).max(1, keepdims=True)
     u = u / np.maximum(longest / tols.LONGEST_CURVED_STEP, 1.0)
     predicted = model.gain(u)
@@ -94,17 +94,17 @@ def _planned(
     return _Plan(u, length, predicted, is_full, model.is_concave & is_full, noise)
 
 
-def _follow_valley(
+def _corrected_step(
     problems: Batch, here: Point, model: Quadratic, path: HostChart, plan: _Plan
 ) -> _Arrival:
-    """Take the step. Where it leaves a curved valley, the slope that it meets leads back."""
+    """Take the step, with second-order corrections if it overshoots a curved ridge."""
     point = problems.at(moved(here.x, path, model.step(plan.u)))
     is_corrected = np.zeros(len(plan.u), bool)
     if (point.value - here.value >= tols.GOOD_RATIO * plan.predicted).all():
         return _Arrival(point, is_corrected)
-    slopes, bent = _slopes(problems, point, model, path), plan.u.copy()
+    slopes, corrected = _slopes(problems, point, model, path), plan.u.copy()
     stiffness = np.abs(model.curvatures) + (100 * plan.predicted / plan.length**2)[:, None]
-    # Keeping the best of several tries would climb the rounding errors, if they are all there is.
+    # Near rounding error, keeping the best of several corrections would select the noise.
     is_clear = plan.predicted > tols.CORRECTABLE * plan.noise
     is_clear &= model.decrement > faint_gain(here)
     k = np.flatnonzero(is_clear & (point.value > -np.inf))
@@ -116,8 +116,8 @@ def _follow_valley(
         is_short = np.linalg.norm(correction, axis=1) < 0.5 * plan.length
         if not (k := k[(is_worth & is_short)[k]]).size:
             break
-        bent += correction
-        other = problems[k].at(moved(here.x[k], take(path, k), take(model, k).step(bent[k])))
+        corrected += correction
+        other = problems[k].at(moved(here.x[k], take(path, k), take(model, k).step(corrected[k])))
         is_better = other.value > point.value[k]
         k = k[is_better]
         put(point, k, take(other, is_better))
@@ -128,17 +128,16 @@ def _follow_valley(
 def _is_credible(
     here: Point, model: Quadratic, plan: _Plan, arrival: _Arrival, slopes: np.ndarray
 ) -> np.ndarray:
-    """A faint gain is believed only if the slopes at both ends bear it out."""
+    """Accept a gain near rounding error only if the trapezium rule on the slopes confirms it."""
     gain, predicted, noise = arrival.point.value - here.value, plan.predicted, plan.noise
     trapezium = ((model.slopes + slopes) * plan.u).sum(1) / 2
     expected = np.where(arrival.is_corrected, predicted, trapezium)
     slack = np.where(arrival.is_corrected, tols.CORRECTED_SLACK, tols.SLACK) * predicted + noise
     agrees = np.abs(gain - expected) < slack
-    agrees &= (expected > tols.LEAST_CREDIBLE * predicted) & (
-        expected < tols.MOST_CREDIBLE * predicted
-    )
+    agrees &= expected > tols.LEAST_CREDIBLE * predicted
+    agrees &= expected < tols.MOST_CREDIBLE * predicted
     agrees &= (predicted > noise) | plan.is_newton
-    # Where the value says nothing at all, a Newton step proves itself by killing the slope.
+    # Where the value is all noise, accept a Newton step that nearly zeroes the gradient.
     left = model._replace(slopes=slopes).decrement
     contracts = plan.is_newton & (left < tols.CONTRACTION * model.decrement + 3 * noise**2)
     return agrees | (contracts & (np.abs(gain) < faint_gain(here) + 5 * noise))
@@ -160,12 +159,12 @@ def _slopes(problems: Batch, point: Point, model: Quadratic, path: HostChart) ->
     return ((point.gradient * rate)[:, None] @ model.directions)[:, 0]
 
 
-def _within(model: Quadratic, radius: np.ndarray) -> np.ndarray:
-    """The best step no longer than about `radius`."""
+def _trust_region_step(model: Quadratic, radius: np.ndarray) -> np.ndarray:
+    """The best step no longer than about `radius`, by the method of More and Sorensen."""
     newton = model.newton
     if ((model.curvatures > 0) & ((newton**2).sum(1) < radius**2)[:, None]).all():
         return newton
-    # Negative curvature counts as positive, which steers clear of spikes, until the slope runs out.
+    # Except near a saddle, curvatures count by magnitude: following negative ones leads to poles.
     is_saddle = (model.is_saddle & (model.decrement < tols.NEAR_SADDLE))[:, None]
     least = model.curvatures.min(1, keepdims=True)
     curvatures = np.where(is_saddle, model.curvatures - least, np.abs(model.curvatures))
@@ -180,7 +179,7 @@ def _within(model: Quadratic, radius: np.ndarray) -> np.ndarray:
             break
         slope = ((u / length) ** 2 / (curvatures + shift)).sum(1, keepdims=True)
         shift = shift + np.where(too_long, (length / radius - 1) / slope, 0.0)
-    # At a saddle the slope says nothing: spend what is left on the rising direction.
+    # The "hard case": at a saddle, use the rest of the radius along the negative curvature.
     has_room = is_saddle & (length < tols.UNDER_RADIUS * radius)
     spare = np.where(has_room, np.sqrt(np.abs(radius**2 - length**2)), 0)
     rising = np.arange(u.shape[1]) == model.curvatures.argmin(1)[:, None]

@@ -74,9 +74,8 @@ def _is_negligible(step: np.ndarray, change: np.ndarray, exact: Certificate, tol
     shifts = diagonal(covariance @ change @ covariance)[0, free] / diagonal(covariance)[0, free]
     remainder = step @ change[0] @ exact.root[0] / 2
     budget = min(tols.STEERED_ERROR, tol**0.5)
-    return bool(
-        (np.abs(shifts) < tols.STEERED_VARIANCE).all() and (np.abs(remainder) < budget).all()
-    )
+    are_errors_steady = (np.abs(shifts) < tols.STEERED_VARIANCE).all()
+    return bool(are_errors_steady and (np.abs(remainder) < budget).all())
 
 
 def _is_plain(certificate: Certificate, problems: Batch) -> bool:
@@ -88,7 +87,7 @@ def _is_plain(certificate: Certificate, problems: Batch) -> bool:
 def _gradient_steps(
     whole: Batch, x: np.ndarray, root: np.ndarray, contraction: float, settings: Settings
 ) -> tuple[np.ndarray, int]:
-    """Quasi-Newton steps from the covariance ``root @ root.T``, while they close in quickly."""
+    """BFGS steps from the covariance ``root @ root.T``, while they converge quickly."""
     inverse, best = np.eye(len(root)), x
     step = before = np.zeros(len(root))
     for passes in range(_MOST_GRADIENT_PASSES):

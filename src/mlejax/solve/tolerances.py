@@ -2,6 +2,8 @@
 
 Units: "loglik" is a difference in log-likelihood, and "SE" a distance in standard errors. The
 (Newton) decrement, in SE^2, is the squared distance to the maximum: twice the predicted gain.
+The "blur" is the decrement that comes from merely rounding the coordinates to float64, and a gain
+is "faint" if rounding error in the function could account for it.
 """
 
 import sys
@@ -17,8 +19,8 @@ RUNAWAY = 1e25  # no log-likelihood is this large
 FAINT_GAIN = 1e-3  # loglik that cancellation inside the function could account for
 FAINT_SHARE, FAINT_UP_TO = 1e-8, 1e8  # added to that: this share of the value, up to this value
 CLEAR_OF_NOISE = 10  # multiple of a rounding error beyond which a change is real
-MOST_BLUR = 1e-3  # SE^2: the most allowed for rounding the coordinates to float64
-BLURRED = 1e-2  # SE^2 of such rounding, at which float64 cannot locate the maximum
+MOST_BLUR = 1e-3  # SE^2: the most blur that a tolerance is widened for
+BLURRED = 1e-2  # SE^2 of blur at which float64 cannot locate the maximum
 
 # Bounds (charts.py): tests/acceptance/test_hard_cases.py
 INSIDE = 0.1  # share of the way to a bound that a Newton step at an interior maximum may go
@@ -50,19 +52,19 @@ SLACK, CORRECTED_SLACK = 0.35, 0.8  # shares of the predicted gain by which a fa
 LEAST_CREDIBLE, MOST_CREDIBLE = 0.05, 2.5  # of the gain that the slopes imply to the predicted gain
 CONTRACTION = 0.02  # share of the decrement that a converging Newton step leaves
 
-# Newton's method (newton.py): tests/acceptance/test_hard_cases.py
+# Newton's method (newton.py): tests/acceptance/test_diagnoses.py
 CONVERGED = 1e-10  # SE^2: the default tolerance
 POLISHED = 1e-19  # SE^2 beyond which no digits are left to gain
 QUADRATIC_RATE = 1e-3  # ratio of successive decrements below which digits are still doubling
-SPENT = 1e-7  # SE^2 left beside a bound that cannot be reached, where rounding grows
+AT_LIMIT = 1e-7  # SE^2 left beside a bound that cannot be reached, where rounding grows
 OUT_OF_REACH = 1e-3  # loglik short of a target, even after ten times the decrement
 UNRESOLVED = 1e4  # multiple of the value that rounding the coordinates may cost
 LINEAR_TO_BOUND = 0.1  # relative change of the slope on the way to a bound that counts as none
-RACING = 0.3  # a step in the log that, repeated, means a run to a bound or to infinity
+RUNNING_OFF = 0.3  # a step in the log that, repeated, means a run to a bound or to infinity
 STALEST = 1e6  # how many times a remembered scale may exceed the present one
 LEAST_DECAY = 1e-3  # floor on the log of the ratio of successive slopes, when extrapolating
-SNAP_GAIN = 0.1  # loglik left on the way to a bound, below which the bound itself is tried
-SNAP_CURVATURE = 2.5  # the most Newton steps away that this bound may be
+PROJECTION_GAIN = 0.1  # loglik left on the way to a bound, below which the bound itself is tried
+PROJECTION_REACH = 2.5  # the most Newton steps away that this bound may be
 
 # The convergence check (certificate.py): tests/acceptance/test_hard_cases.py
 NOISE_LIMITED = 1e-8  # SE^2 that is accepted where no step can reduce it
@@ -80,7 +82,7 @@ LANE_LEAST_STEP = 1e-3 * PROBE  # SE: a shorter step tests nothing
 LANE_STEADY, LANE_WIDENING = 0.05, 0.4  # relative changes in a variance over a step
 LANE_ERROR = 2e-6  # relative error allowed in a standard error
 LANE_NEAR = 0.05  # SE from a stationary point, within which growing errors show it is irregular
-LANE_ADRIFT = 0.5  # a step in the log that, so near, means a run to a bound or to infinity
+LANE_RUNNING_OFF = 0.5  # a step in the log that, so near, means a run to a bound or to infinity
 
 # L-BFGS, optax and Newton-CG (first_order.py, matrix_free.py): tests/engine/test_solvers.py
 ARMIJO, WOLFE = 1e-4, 0.9  # the line search's sufficient increase and curvature conditions
@@ -117,7 +119,7 @@ POLE_RISE = 1e-2  # loglik gained as the distance to a pole shrinks by a constan
 POLE_SLOWING, POLE_QUICKENING = 0.3, 10  # range of the ratio of two such gains in succession
 POLE_CLEARS = 1e-4  # share of the blur that is left after backing away from the pole
 
-# Flat profiles (suspects.py, ladders.py, flatness.py): tests/acceptance/test_hard_cases.py
+# Flat profiles (suspects.py, scans.py, flatness.py): tests/acceptance/test_hard_cases.py
 WEAK_SLOPE = 1e-5  # loglik per SE that is too little to show that a bound is active
 LEAST_PIVOT = 1e-8  # a coordinate's part in a unit direction, below which it pins nothing
 LEVEL, RISE, FALL = 1e-8, 1e-4, 1e-3  # loglik: no change in a profile, a real gain, a real loss

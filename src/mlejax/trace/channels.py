@@ -34,11 +34,11 @@ class Channels:
     sources: tuple[Channel, ...]
     fixed: tuple[int, ...]  # the row program's inputs that involve no parameter
     row: Program  # (*sources, *those of `fixed` that it reads) -> terms
-    designs: Program  # (*fixed) -> the design of each source that has one
+    designs: Program  # (*fixed) -> the design of each channel that has one
 
     @cached_property
     def owners(self) -> list[Channel]:
-        """The source of each channel."""
+        """For each scalar channel, the entry of `sources` that it is an element of."""
         return [channel for channel in self.sources for _ in range(self.row.size(channel.slot))]
 
     @cached_property
@@ -135,9 +135,9 @@ def with_earliest_inputs(form: RowForm) -> RowForm:
 
     row_inputs = row.inputs[: form.row_inputs]
     earliest = origins(row_inputs)
-    now, then = moving.intersection(row_inputs), moving.intersection(earliest)
-    if sum(map(size, then)) > sum(map(size, now)):
-        earliest = sorted({*origins(set(row_inputs) - moving), *now})
+    own = moving.intersection(row_inputs)
+    if sum(map(size, moving.intersection(earliest))) > sum(map(size, own)):
+        earliest = sorted({*origins(set(row_inputs) - moving), *own})
     joined = replace(row, ops=before_rows.ops + row.ops)
     scalars = before_rows.outputs[form.row_inputs :]
     return replace(

@@ -94,13 +94,13 @@ def _is_library(value: object) -> bool:
         return any("O" not in signature for signature in value.types)  # unlike `frompyfunc`'s
     if isinstance(value, ModuleType):
         return value.__name__.startswith(("jax.numpy", "jax.scipy", "jax.nn", "mlejax.stats"))
-    home, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
-    if not isinstance(home, str) or not home.startswith(("jax.", "mlejax.stats")):
+    module_name, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
+    if not isinstance(module_name, str) or not module_name.startswith(("jax.", "mlejax.stats")):
         return False
     if name in _READS_FILES:
         return False
     # What JAX or `stats` has wrapped around a user's function is no attribute of theirs.
-    module = sys.modules.get(home)
+    module = sys.modules.get(module_name)
     return getattr(module, str(name), None) is value or any(
         value is v for v in vars(stats).values()
     )

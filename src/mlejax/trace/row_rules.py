@@ -14,8 +14,8 @@ import numpy as np
 from mlejax.arrays import Shape
 from mlejax.trace.program import Op
 
-Passage = tuple[Sequence[int | None], dict[str, Shape]] | None
-Rule = Callable[[Op, list[Shape], Shape, int], Passage]
+RowAxes = tuple[Sequence[int | None], dict[str, Shape]] | None
+Rule = Callable[[Op, list[Shape], Shape, int], RowAxes]
 
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
@@ -38,13 +38,13 @@ def _without(count: int, removed: Sequence[int]) -> list[int]:
     return [axis for axis in range(count) if axis not in removed]
 
 
-def _elementwise(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _elementwise(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     if any(len(shape) not in (0, len(out)) for shape in shapes):
         return None
     return [axis if shape and shape[axis] == out[axis] else None for shape in shapes], {}
 
 
-def _broadcast(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _broadcast(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     placed = tuple(op.params["broadcast_dimensions"])
     source = placed.index(axis) if axis in placed else None
     if source is not None and shapes[0][source] != out[axis]:
@@ -52,11 +52,11 @@ def _broadcast(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
     return [source], {"shape": one_row(out, axis)}
 
 
-def _iota(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _iota(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     return None if op.params["dimension"] == axis else ([], {"shape": one_row(out, axis)})
 
 
-def _reshape(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _reshape(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     for source, size in enumerate(shapes[0] if op.params["dimensions"] is None else ()):
         if size == out[axis] and math.prod(shapes[0][:source]) == math.prod(out[:axis]):
             return [source], {"new_sizes": one_row(out, axis)}
@@ -64,7 +64,7 @@ def _reshape(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
 
 
 def _dropping(parameter: str) -> Rule:
-    def rule(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+    def rule(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
         dropped = np.ravel(op.params[parameter]).tolist()
         return [_without(len(shapes[0]), dropped)[axis]], {}
 
@@ -72,39 +72,39 @@ def _dropping(parameter: str) -> Rule:
 
 
 def _along(parameter: str) -> Rule:
-    def rule(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+    def rule(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
         is_mixed = axis in np.ravel(op.params[parameter])
         return None if is_mixed else ([axis] * len(shapes), {})
 
     return rule
 
 
-def _stack(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _stack(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     new = op.params["axis"]
     return None if axis == new else ([axis - (axis > new)] * len(shapes), {})
 
 
-def _transpose(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _transpose(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     return [op.params["permutation"][axis]], {}
 
 
-def _slice(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _slice(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     if shapes[0][axis] != out[axis]:
         return None
     return [axis], {"limit_indices": one_row(op.params["limit_indices"], axis)}
 
 
-def _dynamic_slice(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _dynamic_slice(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     if shapes[0][axis] != out[axis]:
         return None
     return [axis] + [None] * (len(shapes) - 1), {"slice_sizes": one_row(out, axis)}
 
 
-def _pad(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _pad(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     return None if any(op.params["padding_config"][axis]) else ([axis, None], {})
 
 
-def _dot(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _dot(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     summed, batched = op.params["dimension_numbers"]
     left, right = (_without(len(shapes[i]), [*summed[i], *batched[i]]) for i in (0, 1))
     sources: list[tuple[int | None, int | None]] = list(zip(*batched, strict=True))
@@ -112,17 +112,17 @@ def _dot(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
     return sources[axis], {}
 
 
-def _triangular_solve(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _triangular_solve(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     if axis < len(out) - 2:
         return [axis, axis], {}
     return ([None, axis], {}) if axis == len(out) - 2 + op.params["left_side"] else None
 
 
-def _cholesky(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _cholesky(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     return ([axis], {}) if axis < len(out) - 2 else None
 
 
-def _gather(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _gather(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     numbers, sizes = op.params["dimension_numbers"], op.params["slice_sizes"]
     paired = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims))  # noqa: B905
     if axis not in numbers.offset_dims:  # rows come from the indices
@@ -135,7 +135,7 @@ def _gather(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
     return [source, None], {"slice_sizes": one_row(sizes, source)}
 
 
-def _own_row_lookup(op: Op, shapes: list[Shape], out: Shape, axis: int) -> Passage:
+def _own_row_lookup(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     return [0, 0], {}
 
 

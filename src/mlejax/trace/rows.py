@@ -112,7 +112,7 @@ def _single_row(
             ]
             new, sources = _custom_rule(op, results, guesses, orders)
         else:
-            new, sources = _passage(program, op, wanted)
+            new, sources = _by_rule(program, op, wanted)
             axes.update(dict.fromkeys(op.outputs, wanted.pop()))
         ops.append(new)
         for slot, axis in zip(op.inputs, sources, strict=True):
@@ -125,15 +125,15 @@ def _single_row(
     return ops[::-1], axes, ordered
 
 
-def _passage(program: Program, op: Op, wanted: set[int]) -> tuple[Op, Sequence[int | None]]:
+def _by_rule(program: Program, op: Op, wanted: set[int]) -> tuple[Op, Sequence[int | None]]:
     if op.name not in RULES:
         raise _obstacle(op, "is not known to keep rows apart")
     shapes = [program.types[slot].shape for slot in op.inputs]
     out = program.types[op.outputs[0]].shape
-    passage = RULES[op.name](op, shapes, out, min(wanted)) if len(wanted) == 1 else None
-    if passage is None:
+    found = RULES[op.name](op, shapes, out, min(wanted)) if len(wanted) == 1 else None
+    if found is None:
         raise _obstacle(op, "mixes rows or depends on their position")
-    sources, changes = passage
+    sources, changes = found
     return op._replace(params={**op.params, **changes}), sources
 
 
