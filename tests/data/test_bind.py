@@ -13,11 +13,12 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from mlejax.data.column import widened
+from mlejax.data.finite import require_finite
+from mlejax.data.reader import Reader
 from mlejax.data.records import Request
 from mlejax.data.single import bind
-from mlejax.data.finite import require_finite
 from mlejax.data.table import shared
-from mlejax.data.column import widened
 from mlejax.errors import InputError
 
 TABLE = {"y": [1.0, 2.0, 4.0, 8.0], "âge (y)": [3, 1, 2, 5], "g": ["b", "a", "c", "a"]}
@@ -27,7 +28,7 @@ NAN = np.nan
 
 def bound(data=None, /, missing="raise", freq_weights=None, sampling_weights=None, **keywords):
     arguments = dict.fromkeys(keywords, True)
-    return bind(data, Request(arguments, keywords, missing, freq_weights, sampling_weights))
+    return bind(Reader(data), Request(arguments, keywords, missing, freq_weights, sampling_weights))
 
 
 def received(values, **options):
@@ -38,7 +39,7 @@ def received(values, **options):
 def test_every_table_library_gives_the_same_data(library):
     keywords = {"Z": ["y", "âge (y)"], "X": "~ g + np.log(y) + I(`âge (y)`**2)"}
     wanted = {"y": True, "g": True, "Z": True, "X": True, "optional": False}
-    dataset = bind(library(TABLE), Request(wanted, keywords))
+    dataset = bind(Reader(library(TABLE)), Request(wanted, keywords))
 
     assert list(dataset.arguments) == ["y", "g", "Z", "X"]
     assert_array_equal(dataset.arguments["g"], [1, 0, 2, 0])
@@ -85,14 +86,14 @@ def test_traced_arrays_can_be_bound():
 
 
 def test_a_lone_argument_takes_the_whole_data():
-    whole = bind(pd.DataFrame(TABLE), Request({"data": True}, {}))
+    whole = bind(Reader(pd.DataFrame(TABLE)), Request({"data": True}, {}))
     assert set(whole.arguments["data"]) == set(TABLE) and whole.whole == "data"
-    pair = bind((np.ones(2), np.zeros((2, 3))), Request({"sample": True}, {}))
+    pair = bind(Reader((np.ones(2), np.zeros((2, 3)))), Request({"sample": True}, {}))
     assert pair.arguments["sample"][1].shape == (2, 3)
     with pytest.raises(InputError, match="Did you mean 'Income'"):
-        bind({"Income": [1.0]}, Request({"income": True}, {}))
+        bind(Reader({"Income": [1.0]}), Request({"income": True}, {}))
     with pytest.raises(InputError, match="unclear which argument"):
-        bind(np.ones(2), Request({"x": True, "y": True}, {}))
+        bind(Reader(np.ones(2)), Request({"x": True, "y": True}, {}))
 
 
 @pytest.mark.parametrize(
@@ -275,18 +276,19 @@ def test_a_missing_weight_drops_its_row():
 def test_new_data_goes_through_the_fitted_formulas_and_codes():
     fitted = bound(TABLE, X="~ g + center(y)", group="g")
     request = Request({"X": True, "group": True}, {})
-    new = bind({"y": [4.0], "g": ["c"]}, request, fitted)
+    new = bind(Reader({"y": [4.0], "g": ["c"]}), request, fitted)
     assert_array_equal(new.arguments["X"], [[1, 0, 1, 0.25]])
     assert_array_equal(new.arguments["group"], [2])
     for name in request.arguments:
         with pytest.raises(InputError, match="'d'"):
-            bind({"y": [4.0], "g": ["d"]}, Request({name: True}, {}), fitted)
+            bind(Reader({"y": [4.0], "g": ["d"]}), Request({name: True}, {}), fitted)
 
 
 def test_plain_arrays_import_no_table_library():
     code = (
-        "import sys, numpy, mlejax.data as d;"
-        "d.bind({'y': [1.0]}, d.Request({'x': True, 'y': True}, {'x': numpy.ones(2)}));"
+        "import sys, numpy, mlejax;"
+        "model = mlejax.model(m=0.0)(lambda m, x, y: -((y - m * x) ** 2));"
+        "model.fit({'y': [1.0, 2.0]}, x=numpy.ones(2));"
         "print({'pandas', 'polars', 'pyarrow', 'formulaic'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -7,12 +7,11 @@ import polars as pl
 import pytest
 from numpy.testing import assert_array_equal
 
-from mlejax.data.records import Ragged
-from mlejax.data.records import Request
+from mlejax.data.datasets import unusable, why_bad
 from mlejax.data.many import bind_many
+from mlejax.data.reader import Reader
+from mlejax.data.records import Ragged, Request
 from mlejax.data.table import shared
-from mlejax.data.datasets import unusable
-from mlejax.data.datasets import why_bad
 from mlejax.errors import InputError
 
 NAN = np.nan
@@ -20,7 +19,7 @@ NAN = np.nan
 
 def bound(data=None, /, by=None, missing="raise", freq_weights=None, **keywords):
     request = Request(dict.fromkeys(keywords, True), keywords, missing, freq_weights)
-    return bind_many(data, by, request)
+    return bind_many(Reader(data, stacked=by is None), by, request)
 
 
 def each(datasets, name):
@@ -30,18 +29,18 @@ def each(datasets, name):
 def test_stacked_arrays_pass_through_and_bare_numbers_are_shared():
     y, z = np.ones((3, 4), np.float32), jnp.ones((3, 4))
     datasets = bound(y=y, z=z, dose=[1, 2, 3], n=5, t={"a": y, "b": 2.0}, x=shared(np.ones(4)))
-    assert datasets.arguments["y"] is y and datasets.arguments["z"] is z
-    assert datasets.shared == {"n", "x"} and each(datasets, "dose") == [1, 2, 3]
+    assert datasets.stacked.arguments["y"] is y and datasets.stacked.arguments["z"] is z
+    assert datasets.stacked.shared == {"n", "x"} and each(datasets, "dose") == [1, 2, 3]
     assert datasets.one(-1).arguments["t"]["b"] == 2
     assert list(datasets.keys) == [0, 1, 2] and not datasets.bad.any() and not datasets.dropped
 
 
 def test_lists_are_ragged_unless_their_lengths_agree():
     datasets = bound(k=[[1, 2], [], np.array([3])], g=[["b", "c"], [], ["a"]])
-    assert_array_equal(datasets.arguments["k"].values, np.array([1, 2, 3]), strict=True)
+    assert_array_equal(datasets.stacked.arguments["k"].values, np.array([1, 2, 3]), strict=True)
     assert each(datasets, "g") == [[1, 2], [], [0]]
     assert list(datasets.bad) == [False, True, False] and "no rows" in why_bad(datasets, 1)
-    assert bound(X=[np.ones((4, 2))] * 3).arguments["X"].shape == (3, 4, 2)
+    assert bound(X=[np.ones((4, 2))] * 3).stacked.arguments["X"].shape == (3, 4, 2)
 
 
 @pytest.mark.parametrize("library", [dict, pd.DataFrame, pl.DataFrame])
@@ -50,7 +49,7 @@ def test_long_tables_are_grouped_stably(library, keys):
     which = np.random.default_rng(0).integers(3, size=200)
     table = library({"id": np.array(keys)[which], "row": np.arange(200)})
     datasets = bound(table, by="id", row="row")
-    assert list(datasets.keys) == keys and isinstance(datasets.arguments["row"], Ragged)
+    assert list(datasets.keys) == keys and isinstance(datasets.stacked.arguments["row"], Ragged)
     assert each(datasets, "row") == [list(np.flatnonzero(which == k)) for k in range(3)]
 
 
@@ -58,8 +57,8 @@ def test_equal_groups_are_stacked_with_one_formula_for_all():
     table = {"id": [2, 1, 2, 1], "g": ["a", "b", "c", "b"], "w": [1, 2, 3, 4]}
     datasets = bound(table, by="id", X="~ g", one="~ 1", freq_weights="w")
     assert each(datasets, "X") == [[[1, 1, 0], [1, 1, 0]], [[1, 0, 0], [1, 0, 1]]]
-    assert datasets.arguments["one"].shape == (2, 2, 1)
-    assert_array_equal(datasets.weights, [[2, 4], [1, 3]])
+    assert datasets.stacked.arguments["one"].shape == (2, 2, 1)
+    assert_array_equal(datasets.stacked.weights, [[2, 4], [1, 3]])
 
 
 def test_grouped_rows_are_not_copied():
@@ -87,7 +86,7 @@ def test_bad_values_flag_only_their_dataset_and_leave_codes_as_integers():
     table = {"id": [0, 1, 1, 2, 2, 3], "y": [1, 2, np.inf, 4, 5, 6], "g": [*"abab", None, "a"]}
     datasets = bound(table, by="id", y="y", g="g")
     assert list(unusable(datasets)) == [False, True, True, False]
-    assert datasets.arguments["g"].values.dtype == np.int64
+    assert datasets.stacked.arguments["g"].values.dtype == np.int64
     assert "'y' has 1 infinite value (row 1," in why_bad(datasets, 1)
     assert "'g' has 1 missing value (row 1," in why_bad(datasets, 2)
 
@@ -113,9 +112,9 @@ def test_rows_beside_a_shared_design_are_omitted_in_place():
     samples = pd.DataFrame({"g": ["a", "b", "b"]})
     y = np.array([[1, 2, NAN], [NAN, 5, 6], [NAN] * 3])
     datasets = bound(shared(samples), X="~ g", y=y, missing="drop")
-    assert datasets.shared == {"X"} and datasets.columns["X"] == ("Intercept", "g[T.b]")
+    assert datasets.stacked.shared == {"X"} and datasets.columns["X"] == ("Intercept", "g[T.b]")
     assert_array_equal(datasets.omitted, np.isnan(y))
-    assert_array_equal(datasets.arguments["y"][:2], [[1, 2, 2], [5, 5, 6]])
+    assert_array_equal(datasets.stacked.arguments["y"][:2], [[1, 2, 2], [5, 5, 6]])
     assert each(datasets, "X") == [[[1, 0], [1, 1]], [[1, 1], [1, 1]], []]
     assert list(datasets.bad) == [False, False, True] and not unusable(datasets).any()
 
@@ -124,8 +123,8 @@ def test_a_shared_frame_has_labels_and_stacked_columns_make_designs():
     assert bound(y=np.ones((2, 1)), X=shared(pd.DataFrame({"a": [1]}))).columns == {"X": ("a",)}
     x = np.arange(6.0).reshape(2, 3)
     datasets = bound({"x": x, "z": -x}, X="~ x", Z=["x", "z"])
-    assert_array_equal(datasets.arguments["X"], np.dstack([np.ones((2, 3)), x]))
-    assert_array_equal(datasets.arguments["Z"], np.dstack([x, -x]))
+    assert_array_equal(datasets.stacked.arguments["X"], np.dstack([np.ones((2, 3)), x]))
+    assert_array_equal(datasets.stacked.arguments["Z"], np.dstack([x, -x]))
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from jax.experimental.ode import odeint
 from jax.scipy.stats import norm
 
 import mlejax as mle
+from mlejax.compile import tracing
 from mlejax.compile.cache import Style, kernel
-from mlejax.fitting import prepare
 
 Y = np.random.default_rng(0).normal(3, 1, 40)
 GLOBAL = {"factor": 1.0}
@@ -191,8 +191,8 @@ def test_a_rebound_closure_and_penalty_are_seen():
 
 
 def test_a_plain_function_is_traced_once_and_its_data_is_not_kept(monkeypatch):
-    traces, capture = [], prepare.capture
-    monkeypatch.setattr(prepare, "capture", lambda *given: traces.append(1) or capture(*given))
+    traces, capture = [], tracing.capture
+    monkeypatch.setattr(tracing, "capture", lambda *given: traces.append(1) or capture(*given))
     model = mle.model(m=0.0)(lambda m, y: mle.stats.norm.logpdf(y, jnp.sinh(m), np.sqrt(np.pi)))
     for seed in range(3):
         y = np.random.default_rng(seed).normal(size=40)

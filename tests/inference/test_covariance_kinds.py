@@ -7,7 +7,7 @@ from common_models import linear, poisson
 from numpy.testing import assert_allclose
 
 import mlejax as mle
-from mlejax.infer import score_variance as meats
+from mlejax.infer import score_variance
 from mlejax.objective import predictors
 
 
@@ -46,7 +46,9 @@ def newey_west(fit, table, lags):
 @pytest.mark.parametrize(("rows", "path"), [(1500, "blocks"), (20_000, "predictors")])
 def test_clusters_and_hac_in_blocks(rows, path, monkeypatch):
     table = panel(rows)
-    monkeypatch.setattr(meats, "_MOST_TOTALS", 200)  # so that the clusters take several passes
+    monkeypatch.setattr(
+        score_variance, "_MOST_TOTALS", 200
+    )  # so that the clusters take several passes
     if path == "blocks":
         monkeypatch.setattr(predictors, "MOST_SCALARS", 0)
     fit = poisson.fit(table, X="~ x", cov=mle.cluster("firm", "year"))

@@ -14,8 +14,8 @@ from scale_models import assert_answer, logit, logit_answer, logit_data, normal,
 from scipy.stats import chi2, poisson
 
 import mlejax as mle
+from mlejax.fitting import objectives
 from mlejax.fitting.batches import compiled as batch
-from mlejax.workflow import together
 
 # Only a batch of more than 64 datasets goes to the compiled solver.
 FEW, MANY = 9, 100
@@ -262,8 +262,8 @@ def test_a_shared_table_that_is_read_where_the_parameter_says():
 
 
 def test_the_code_for_a_gpu_is_right_on_any_device(monkeypatch):
-    plain = together.LaneForm
-    monkeypatch.setattr(together, "LaneForm", lambda *given: plain(*given[:-1], "gpu"))
+    plain = objectives.LaneForm
+    monkeypatch.setattr(objectives, "LaneForm", lambda *given: plain(*given[:-1], "gpu"))
     monkeypatch.setattr(batch, "_GPU_GROUP", (2**23, 64))
     y = np.random.default_rng(0).normal(0, np.geomspace(0.01, 100, 300)[:, None], (300, 131))
     y[7, 3] = np.nan

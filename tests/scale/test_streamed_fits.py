@@ -11,8 +11,7 @@ from numpy.testing import assert_allclose
 from scale_models import assert_answer, logit, logit_answer, logit_data, normal, normal_answer
 
 import mlejax as mle
-from mlejax.data import chunks
-from mlejax.objective import streams as spread
+from mlejax.data import chunks, streamed
 
 ROWS = 20_000
 FORMULA = "~ a + b"
@@ -22,7 +21,7 @@ FORMULA = "~ a + b"
 def little_memory(monkeypatch):
     """Make a small stream span several chunks and overflow the sample kept in memory."""
     monkeypatch.setattr(chunks, "_MOST_ROWS", 4096)
-    monkeypatch.setattr(spread, "_RESERVOIR_BYTES", 2**18)
+    monkeypatch.setattr(streamed, "_SAMPLE_BYTES", 2**18)
 
 
 @pytest.fixture(scope="module")

@@ -8,10 +8,15 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from mlejax.arrays import Array
 from mlejax.compile.rewrites import with_absorbing_zeros, with_fast_functions
+from mlejax.compile.xla import CompilerOptions, jitted, safe_options
+from mlejax.trace.jax_internals import Jaxpr
 from mlejax.trace.program import Program, flatten
 
 T = TypeVar("T")
+Kernel = Callable[..., jax.Array]
+Combine = Callable[[Sequence[jax.Array]], object]
 _CAPACITY = 256
 _cache: OrderedDict[Hashable, Any] = OrderedDict()
 _lock = threading.RLock()
@@ -22,17 +27,7 @@ class Style(NamedTuple):
 
     absorb_zeros: bool = False
     fast_on: str | None = None  # a platform, if the work repays compiling all the faster functions
-    options: tuple[tuple[str, Any], ...] = ()
-
-
-def compiler_options(platform: str, is_serial: bool) -> tuple[tuple[str, Any], ...]:
-    """A kernel `is_serial` if it is brief, or if we keep the cores busy ourselves."""
-    options = (
-        ("xla_cpu_prefer_vector_width", 512),  # else it uses half of a 512-bit register
-        ("xla_backend_optimization_level", 1),  # compiles in half the time, and is no slower
-        *[("xla_disable_hlo_passes", "cpu-parallel-task-assigner")] * is_serial,
-    )
-    return options if platform == "cpu" else ()
+    options: CompilerOptions = ()
 
 
 def remembered(key: Hashable, make: Callable[[], T]) -> T:
@@ -45,7 +40,7 @@ def remembered(key: Hashable, make: Callable[[], T]) -> T:
         return value
 
 
-def signature(arguments: Any) -> Hashable:
+def signature(arguments: object) -> Hashable:
     leaves, structure = jax.tree.flatten(arguments)
     return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
 
@@ -56,27 +51,11 @@ def restyled(program: Program, style: Style) -> Program:
     return with_fast_functions(program, style.fast_on) if style.fast_on else program
 
 
-def _jitted(function: Callable[..., Any], options: tuple[tuple[str, Any], ...]) -> Any:
-    """XLA's options come and go, so a kernel does without them if it is refused one."""
-    choices = [jax.jit(function, compiler_options=dict(options)), jax.jit(function)]
-
-    def call(*arguments: Any) -> Any:
-        try:
-            return choices[0](*arguments)
-        except jax.errors.JaxRuntimeError as error:
-            if not any(name in str(error) for name, _ in options):
-                raise
-        choices[0] = choices[1]
-        return choices[0](*arguments)
-
-    return call
-
-
 def kernel(
     key: Hashable | None,
-    trace: Callable[[], Any],
+    trace: Callable[[], Jaxpr],
     style: Style,
-    combine: Callable[[Sequence[Any]], Any] = tuple,
+    combine: Combine = tuple,
 ) -> Callable[..., Any]:
     """The compiled form of the jaxpr that `trace` makes, with its results put through `combine`.
 
@@ -84,18 +63,18 @@ def kernel(
     changed unseen there is none, and the derivatives are traced again to describe themselves.
     """
 
-    def compiled(program: Program, *constants: Any) -> Callable[..., Any]:
+    def compiled(program: Program, *constants: Array) -> Callable[..., object]:
         program = restyled(program, style)
         shapes = [program.types[slot].shape for slot in program.inputs]
 
-        def run(*given: Any) -> Any:
+        def run(*given: object) -> object:
             arrays = [*jax.tree.leaves(given), *constants]
             assert list(map(jnp.shape, arrays)) == shapes, "a kernel is right at one shape only"
             return combine(program(*arrays))
 
-        return _jitted(run, style.options)
+        return jitted(run, safe_options(style.options, program))
 
-    def build() -> Callable[..., Any]:
+    def build() -> Callable[..., object]:
         program, captured = flatten(trace(), keep_rules=False)
         if key:
             return compiled(program, *captured)
@@ -105,10 +84,10 @@ def kernel(
     return remembered((key, style, combine), build) if key else build()
 
 
-def packed(results: Sequence[Any]) -> jax.Array:
+def packed(results: Sequence[jax.Array]) -> jax.Array:
     """All results in one vector, which comes back from the device in one transfer."""
     return jnp.concatenate([jnp.ravel(result) for result in results])
 
 
-def packed_lanes(results: Sequence[Any]) -> jax.Array:
+def packed_lanes(results: Sequence[jax.Array]) -> jax.Array:
     return jax.vmap(packed)(results)

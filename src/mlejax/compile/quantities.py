@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -48,9 +48,12 @@ class Quantity:
 
             return jax.make_jaxpr(jax.vmap(at, (0, None)))(x, self._arrays)
 
+        plain = partial(jax.make_jaxpr(self._flat), x[0], self._arrays)
         modes = ("forward", "reverse")[:: 1 if np.prod(self.shape) >= x.shape[1] else -1]
         # Absorbing zeros keep a branch that `where` discards from spoiling the derivatives.
-        compiled = kernel(None, lambda: in_working_mode(trace, modes), Style(absorb_zeros=True))
+        compiled = kernel(
+            None, lambda: in_working_mode(trace, modes, plain), Style(absorb_zeros=True)
+        )
         values, jacobians = compiled(x, self._arrays)
         return np.asarray(values), np.asarray(jacobians)
 

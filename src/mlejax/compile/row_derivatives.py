@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Callable, Collection, Container, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.compile.derivatives import Parts, traced_derivatives
+from mlejax.arrays import Shape
+from mlejax.compile.derivatives import Kind, Parts, traced_derivatives
 from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge, unrolled
-from mlejax.trace.program import Op, Program, flatten
+from mlejax.trace.program import Apply, Op, Program, flatten
 
 MOST_SCALARS = 12
 _MOST_OPERATIONS = 2500
@@ -24,14 +23,14 @@ def pairs(size: int) -> list[tuple[int, int]]:
 
 
 def scalar_derivatives(
-    function: Callable[..., jax.Array], size: int, others: Sequence[Any], kind: str
+    function: Callable[..., jax.Array], size: int, others: Sequence[object], kind: Kind
 ) -> Program:
-    """``function(vector, *others)``, then its slopes and, for a "hessian", its `pairs`.
+    """``function(vector, *others)``, then its slopes and, for a Hessian, its `pairs`.
 
     The program's inputs are the elements of the vector and of `others`.
     """
 
-    def summand(vector: jax.Array, *rest: Any) -> Parts:
+    def summand(vector: jax.Array, *rest: object) -> Parts:
         return Parts(function(vector, *rest), None, jnp.zeros(()))
 
     eye = np.eye(size)
@@ -43,7 +42,7 @@ def scalar_derivatives(
     constants = dict(zip(program.inputs[::-1], map(np.asarray, captured[::-1]), strict=False))
     program = unrolled(program, {program.inputs[1]: eye, **constants})
     wanted = list(program.outputs[: 1 + size])
-    if kind == "hessian":
+    if kind == Kind.HESSIAN:
         wanted += [program.outputs[1 + size + i * size + j] for i, j in pairs(size)]
     program = program.section(program.inputs, wanted)
     if len(program.ops) > _MOST_OPERATIONS:
@@ -56,39 +55,34 @@ def prepared_row(row: Program, moving: Collection[int], by_row: Container[int]) 
     reached = row.downstream(moving)
 
     def factors(slot: int) -> tuple[tuple[int, ...], int]:
-        """Split data over or times a parameter, whose logs are needed once and once a step."""
+        """Split ``data * parameter`` or ``data / parameter``, so that log(data) is taken once."""
         op = row.producers.get(slot)
-        if (
-            op
-            and op.name in ("mul", "div")
-            and all((s in reached) != (s in by_row) for s in op.inputs)
-        ):
+        if op is None or op.name not in ("mul", "div"):
+            return (slot,), 0
+        if all((s in reached) != (s in by_row) for s in op.inputs):
             return op.inputs, 1 if op.name == "mul" else -1
         return (slot,), 0
 
     def edited(op: Op) -> Op:
-        is_power = (
-            op.name == "pow"
-            and op.inputs[1] in reached
-            and row.types[op.inputs[1]].dtype.kind == "f"
-        )
+        is_power = op.name == "pow" and op.inputs[1] in reached
+        is_power = is_power and row.types[op.inputs[1]].dtype.kind == "f"
         if op.name != "log" and not is_power:
             return op
         parts, sign = factors(op.inputs[0])
         apply = _power if is_power else _log
         return op._replace(apply=apply, params={"sign": sign}, inputs=(*op.inputs[1:], *parts))
 
-    return with_selects(replace(row, ops=tuple(map(edited, row.ops))), moving)
+    return with_selects(row.edited(edited), moving)
 
 
-def _log(*factors: Any, sign: int) -> jax.Array:
+def _log(*factors: jax.Array, sign: int) -> jax.Array:
     if not sign:
         return jnp.log(factors[0])
     (a, b), (log_a, log_b) = factors, (jnp.log(jnp.abs(factor)) for factor in factors)
     return log_a + sign * log_b + jnp.where(jnp.sign(a) * jnp.sign(b) < 0, jnp.nan, 0.0)
 
 
-def _power(exponent: Any, *factors: Any, sign: int) -> jax.Array:
+def _power(exponent: jax.Array, *factors: jax.Array, sign: int) -> jax.Array:
     return jnp.exp(exponent * _log(*factors, sign=sign))
 
 
@@ -99,19 +93,19 @@ def with_selects(program: Program, moving: Collection[int]) -> Program:
     def edited(op: Op) -> Op:
         if op.name not in ("gather", "own_row_lookup") or op.inputs[0] not in reached:
             return op
-        if math.prod(program.types[op.inputs[0]].shape) > LARGEST_UNROLLED:
+        if program.size(op.inputs[0]) > LARGEST_UNROLLED:
             return op
         return op._replace(apply=partial(_selected, op.apply))
 
-    return replace(program, ops=tuple(map(edited, program.ops)))
+    return program.edited(edited)
 
 
-def positions(lookup: Callable[..., Any], shape: tuple[int, ...], index: Any) -> Any:
+def positions(lookup: Apply, shape: Shape, index: jax.Array) -> jax.Array:
     """The flat positions, as floats, that `lookup` reads in a table of this `shape`."""
     return lookup(np.arange(float(math.prod(shape))).reshape(shape), index)
 
 
-def _selected(lookup: Callable[..., Any], table: jax.Array, index: Any, **params: Any) -> jax.Array:
+def _selected(lookup: Apply, table: jax.Array, index: jax.Array, **params: object) -> jax.Array:
     at = positions(partial(lookup, **params), table.shape, index)
     found = jnp.full(at.shape, np.nan if table.dtype.kind == "f" else 0, table.dtype)
     for position, entry in enumerate(jnp.unstack(table.ravel())):

@@ -5,35 +5,36 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Array
+from mlejax.compile.derivatives import Kind
 from mlejax.compile.row_derivatives import pairs, prepared_row, scalar_derivatives, with_selects
 from mlejax.compile.unrolling import TooLarge, elements
 from mlejax.trace.channels import Channels, find_channels
 from mlejax.trace.program import Program
 from mlejax.trace.rows import RowForm
 
-RowTerm = Callable[[Sequence[Any], Sequence[Any]], jax.Array]  # (row_inputs, one row of data)
+RowTerm = Callable[[Sequence[Array], Sequence[Array]], jax.Array]  # (row_inputs, one row of data)
 
 
-def channel_derivatives(channels: Channels, order: str) -> Program:
+def channel_derivatives(channels: Channels, kind: Kind) -> Program:
     count, types = len(channels.sources), channels.row.types
     row = prepared_row(channels.row, channels.row.inputs[:count], ())
-    shapes = [types[source.slot].shape for source in channels.sources]
+    shapes = [types[channel.slot].shape for channel in channels.sources]
 
-    def term(vector: jax.Array, *others: Any) -> jax.Array:
+    def term(vector: jax.Array, *others: jax.Array) -> jax.Array:
         parts = jnp.split(vector, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
         results = row(*map(jnp.reshape, parts, shapes), *others)
         return sum((result.sum() for result in results), jnp.zeros(()))
 
-    if any(types[source.link].dtype != np.float64 for source in channels.sources):
+    if any(types[channel.row_input].dtype != np.float64 for channel in channels.sources):
         raise TooLarge
-    others = [types[slot].abstract() for slot in row.inputs[count:]]
-    return scalar_derivatives(term, channels.count, others, order)
+    others = [types[slot].abstract() for slot in channels.others]
+    return scalar_derivatives(term, channels.count, others, kind)
 
 
 def cheapest_row_term(form: RowForm, size: int) -> RowTerm:
@@ -44,24 +45,22 @@ def cheapest_row_term(form: RowForm, size: int) -> RowTerm:
     channels = find_channels(form)
     if 0 < channels.count < size and any(s.design is not None for s in channels.sources):
         with suppress(TooLarge):
-            return partial(_by_channels, form, channels, channel_derivatives(channels, "hessian"))
-    plain = replace(form, row=prepared_row(form.row, form.moving_inputs, form.row_axes))
-    return lambda row_inputs, values: plain.row_terms(row_inputs, values).sum()
+            derivatives = channel_derivatives(channels, Kind.HESSIAN)
+            return partial(_by_channels, form, channels, derivatives)
+    return replace(form, row=prepared_row(form.row, form.moving_inputs, form.row_axes)).row_term
 
 
 def _by_channels(
     form: RowForm,
     channels: Channels,
     derivatives: Program,
-    row_inputs: Sequence[Any],
-    values: Sequence[Any],
+    row_inputs: Sequence[Array],
+    values: Sequence[Array],
 ) -> jax.Array:
     """The term's Taylor series in the channels, which has its value and first two derivatives."""
     row, count = form.row, channels.count
-    shapes = [row.types[slot].shape for slot in row.inputs[form.row_inputs :]]
-    given = [*row_inputs, *map(jnp.reshape, values, shapes)]
     wanted = row.section(row.inputs, channels.row.inputs)
-    found = with_selects(wanted, form.moving_inputs)(*given)
+    found = with_selects(wanted, form.moving_inputs)(*row_inputs, *form.shaped(values))
     value, *rest = derivatives(*(e for a in found for e in elements(jax.lax.stop_gradient(a), 0)))
     shifts = [e for a in found[: len(channels.sources)] for e in elements(_shift(a), 0)]
     for slope, shift in zip(rest, shifts, strict=False):

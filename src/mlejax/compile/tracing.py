@@ -17,6 +17,7 @@ from mlejax.parameters.layout import Layout
 from mlejax.parameters.specification import MASK, Function, Specification, chosen_arguments
 from mlejax.parameters.trees import map_parameters
 from mlejax.trace.capture import capture, data_leaves, is_array
+from mlejax.trace.jax_internals import is_x64_enabled
 from mlejax.trace.likelihood import Likelihood, analyse
 from mlejax.trace.purity import fingerprint
 
@@ -64,7 +65,7 @@ class Tracer:
             dataset.arguments,
         )
         known = self.spec.function, self.penalty, parameters, data, sorted(dataset.shared)
-        return fingerprint(known) if jax.dtypes.canonicalize_dtype(float) == np.float64 else None
+        return fingerprint(known) if is_x64_enabled() else None
 
 
 def _without_data(likelihood: Likelihood) -> tuple[PyTree, ...]:

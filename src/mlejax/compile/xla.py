@@ -1,24 +1,72 @@
-"""Making XLA's CPU compiler store values that it would compute repeatedly. No result changes."""
+"""Every workaround for XLA: its options, and making it store values. No result changes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from mlejax.trace.jax_internals import BEFORE_0_12
 from mlejax.trace.program import Program
 from mlejax.trace.row_rules import ELEMENTWISE
 
+CompilerOptions = tuple[tuple[str, int | str], ...]
+T = TypeVar("T")
+_WIDE_VECTORS = ("xla_cpu_prefer_vector_width", 512)  # else it uses half of such a register
 _WORTH_STORING = 10  # operations saved
 _CHEAP = frozenset(
     """abs add and convert_element_type copy eq ge gt integer_pow is_finite le lt max min mul ne neg
     not or select_n sign square sub""".split()  # noqa: SIM905
 )
+
+
+def compiler_options(platform: str, is_serial: bool) -> CompilerOptions:
+    """A kernel `is_serial` if it is brief, or if we keep the cores busy ourselves."""
+    options: CompilerOptions = (
+        _WIDE_VECTORS,
+        ("xla_backend_optimization_level", 1),  # compiles in half the time, and is no slower
+        *[("xla_disable_hlo_passes", "cpu-parallel-task-assigner")] * is_serial,
+    )
+    return options if platform == "cpu" else ()
+
+
+def safe_options(options: CompilerOptions, program: Program) -> CompilerOptions:
+    """Before JAX 0.12, XLA's arctangent gives wrong values in 512-bit vectors."""
+    if options and BEFORE_0_12 and any(op.name in ("atan", "atan2") for _, op in program.all_ops()):
+        return tuple(option for option in options if option != _WIDE_VECTORS)
+    return options
+
+
+def jitted(function: Callable[..., T], options: CompilerOptions) -> Callable[..., T]:
+    """XLA's options come and go, so a kernel does without them if it is refused one."""
+    compiled = jax.jit(function, compiler_options=dict(options))
+
+    def call(*arguments: object) -> T:
+        nonlocal compiled
+        try:
+            return compiled(*arguments)
+        except jax.errors.JaxRuntimeError:
+            if _are_accepted(options):
+                raise
+        compiled = jax.jit(function)
+        return compiled(*arguments)
+
+    return call
+
+
+@cache
+def _are_accepted(options: CompilerOptions) -> bool:
+    """Whether XLA compiles a trivial function with `options`."""
+    with suppress(jax.errors.JaxRuntimeError):
+        jax.jit(lambda: 0, compiler_options=dict(options)).lower().compile()
+        return True
+    return False
 
 
 def with_shared_work_stored(program: Program) -> Program:
@@ -45,7 +93,7 @@ def with_shared_work_stored(program: Program) -> Program:
     return replace(program, ops=tuple(reversed(ops)))
 
 
-def _storing(apply: Callable[..., jax.Array], *operands: Any, **params: Any) -> jax.Array:
+def _storing(apply: Callable[..., jax.Array], *operands: jax.Array, **params: object) -> jax.Array:
     return stored(apply(*operands, **params))
 
 
@@ -65,7 +113,7 @@ def _over_one(x: jax.Array) -> jax.Array:
     return x / _hidden_one(lax.bitcast_convert_type(x, jnp.int64))
 
 
-def _hidden_one(bits: Any) -> jax.Array:
+def _hidden_one(bits: jax.Array) -> jax.Array:
     """1.0, which to XLA depends on `bits`, and to LLVM after it does not."""
     zero = lax.shift_right_logical(lax.shift_right_logical(bits, np.int64(63)), np.int64(1))
     return lax.bitcast_convert_type(zero | np.float64(1).view(np.int64), jnp.float64)

@@ -19,9 +19,8 @@ if TYPE_CHECKING:
     from pyarrow.dataset import Dataset, Fragment
     from pyarrow.fs import FileSystem
 
-_BUFFER_BYTES = (
-    2**16
-)  # per column; without a buffer, Arrow reads whole row groups_NOTES = (".md", ".txt", ".json", ".log", ".yaml", ".yml", ".html", ".crc")  # beside the data
+_BUFFER_BYTES = 2**16  # per column; without a buffer, Arrow reads whole row groups
+_NOTES = (".md", ".txt", ".json", ".log", ".yaml", ".yml", ".html", ".crc")  # beside the data
 
 Tables = Iterator[tuple[str, PyTree]]  # each with a phrase that says where it is from
 

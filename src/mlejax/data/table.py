@@ -120,9 +120,9 @@ def is_same_column(old: PyTree, new: PyTree) -> bool:
         return old is new
     if isinstance(old, Shared):
         return is_same_column(old.value, new.value)
-    if isinstance(getattr(old, "dtype", None), np.dtype):
-        if np.asarray(old).__array_interface__ == np.asarray(new).__array_interface__:
-            return True
+    is_plain = isinstance(getattr(old, "dtype", None), np.dtype)
+    if is_plain and np.asarray(old).__array_interface__ == np.asarray(new).__array_interface__:
+        return True  # the same memory
     if isinstance(old, np.ndarray | list):
         return bool(len(old)) and np.isscalar(old[0]) and np.array_equal(old, new)
     return hasattr(old, "equals") and bool(old.equals(new))

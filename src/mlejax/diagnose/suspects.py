@@ -3,16 +3,12 @@
 import numpy as np
 
 from mlejax.objective.interface import Point
-from mlejax.solve.certificate import (
-    PROBE,
-    STEADY,
-    Certificate,
-    departure,
-    own_scale,
-    probe_step,
-)
+from mlejax.solve import tolerances as tols
+from mlejax.solve.certificate import Certificate, departure, own_scale, probe_step
 from mlejax.solve.problem import Batch, take
 from mlejax.solve.quadratic import diagonal
+
+_PREFERENCE = 1e-6  # relative; it only breaks ties
 
 
 def suspects(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
@@ -20,19 +16,17 @@ def suspects(problems: Batch, point: Point, certificate: Certificate) -> np.ndar
     model = certificate.model
     is_flat = model.is_null | (model.curvatures <= 0)
     # With these curvatures the flat directions have zero length, and do not blur the rest.
-    curved = certificate._replace(
-        model=model._replace(curvatures=np.where(is_flat, np.inf, model.curvatures))
-    )
+    curvatures = np.where(is_flat, np.inf, model.curvatures)
+    curved = certificate._replace(model=model._replace(curvatures=curvatures))
     step = curved.model.step(curved.model.newton)
     change = np.nan_to_num(departure(problems, point, curved, step).information, posinf=0, neginf=0)
     amounts, turns = np.linalg.eigh(change + is_flat[:, None] * np.eye(step.shape[1]))
     directions = np.where(is_flat[:, None], model.directions, curved.root) @ turns
-    chosen = _pivots(directions * own_scale(point)[..., None], np.abs(amounts) > STEADY)
+    chosen = _pivots(directions * own_scale(point)[..., None], np.abs(amounts) > tols.STEADY)
 
     # Failing that, the coordinate that the step would take furthest towards its bound.
-    margin = np.minimum(point.x - problems.lower, problems.upper - point.x)
-    crossing = np.where(certificate.free, np.abs(step) / margin, 0.0)
-    i = np.flatnonzero(~chosen.any(1) & (crossing.max(1) > 0.1))
+    crossing = np.where(certificate.free, np.abs(step) / problems.margin(point.x), 0.0)
+    i = np.flatnonzero(~chosen.any(1) & (crossing.max(1) > tols.INSIDE))
     chosen[i, crossing[i].argmax(1)] = True
 
     if (i := np.flatnonzero(~chosen.any(1))).size:
@@ -41,9 +35,9 @@ def suspects(problems: Batch, point: Point, certificate: Certificate) -> np.ndar
 
 
 def _least_quadratic(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
-    """A coordinate for the direction in which the certificate's own probe strays most."""
-    stray = departure(problems, point, certificate, probe_step(certificate, PROBE))
-    amounts = np.abs(diagonal(stray.information)) + np.abs(stray.gradient) / PROBE
+    """A coordinate for the direction in which the certificate's probe is least quadratic."""
+    misfit = departure(problems, point, certificate, probe_step(certificate, tols.PROBE))
+    amounts = np.abs(diagonal(misfit.information)) + np.abs(misfit.gradient) / tols.PROBE
     is_finite = np.isfinite(amounts).all(1)
     amounts = np.where(is_finite[:, None], amounts, 1 / certificate.model.curvatures)
     directions = certificate.root * own_scale(point)[..., None]
@@ -52,17 +46,17 @@ def _least_quadratic(problems: Batch, point: Point, certificate: Certificate) ->
 
 
 def _pivots(directions: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Coordinates that between them pin down the `wanted` columns of `directions`."""
+    """Coordinates that between them fix the `wanted` columns of `directions`, by pivoted QR."""
     lengths = np.linalg.norm(directions, axis=1, keepdims=True)
     left = np.where(wanted[:, None] & (lengths > 0), directions / lengths, 0.0)
     left = left[:, :, wanted.any(0)]
     chosen, rows = np.zeros(wanted.shape, bool), np.arange(len(left))
     # Among equals prefer the last, as statistical software drops the later of collinear columns.
-    preference = 1 + 1e-6 * np.arange(wanted.shape[1]) / wanted.shape[1]
+    preference = 1 + _PREFERENCE * np.arange(wanted.shape[1]) / wanted.shape[1]
     for count in range(wanted.sum(1).max()):
         weights = np.linalg.norm(left, axis=2) * preference
         j = weights.argmax(1)
-        is_needed = (count < wanted.sum(1)) & (weights[rows, j] > 1e-8)
+        is_needed = (count < wanted.sum(1)) & (weights[rows, j] > tols.LEAST_PIVOT)
         chosen[rows[is_needed], j[is_needed]] = True
         pivot = np.nan_to_num(left[rows, j] / np.linalg.norm(left[rows, j], axis=1, keepdims=True))
         left = left - (left @ pivot[..., None]) * pivot[:, None]
@@ -71,4 +65,4 @@ def _pivots(directions: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 def weakly_pressed(point: Point, on_bound: np.ndarray) -> np.ndarray:
     """Coordinates on a bound whose slope is too slight to show that they belong there."""
-    return on_bound & (np.abs(point.gradient) <= 1e-5 * own_scale(point))
+    return on_bound & (np.abs(point.gradient) <= tols.WEAK_SLOPE * own_scale(point))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.data.batch import ManyDatasets
 from mlejax.data.datasets import why_bad
 from mlejax.data.finite import require_finite
@@ -61,7 +62,7 @@ def start_refusal(task: Task) -> InputError:
         require_finite(task.data.example)  # large data is not looked at until its sums are NaN
     objective, x = task.parts[0].objective, task.start.x[0]
     bad = rows_where(lambda terms: ~np.isfinite(terms), objective.term_blocks(x))
-    if np.isfinite(objective.evaluate(x[None], np.zeros(1, int), "gradient").value[0]):
+    if np.isfinite(objective.evaluate(x[None], np.zeros(1, int), Kind.GRADIENT).value[0]):
         return InputError(
             "The log-likelihood is finite at the start, but its derivatives are not, there or "
             "nearby. Look for a square root, power, norm or log that is evaluated at exactly 0, "

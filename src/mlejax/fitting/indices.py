@@ -9,6 +9,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.compile.quantities import computed
 from mlejax.data.datasets import all_values
 from mlejax.data.records import Dataset
@@ -68,7 +69,7 @@ def _in_rows(task: Task, dataset: Dataset, x: np.ndarray) -> np.ndarray | None:
     both = [in_memory(own, dataset, devices, False)[0] for own in (likelihood, strict)]
     rows = rows_where(_differ, *(objective.term_blocks(x) for objective in both))
     if not rows.size and likelihood.terms.has_scalars:
-        values = (own.evaluate(x[None], np.zeros(1, int), "gradient").value for own in both)
+        values = (own.evaluate(x[None], np.zeros(1, int), Kind.GRADIENT).value for own in both)
         return rows if _differ(*values).any() else None
     return dataset.locate(rows) if rows.size else None
 
@@ -93,7 +94,7 @@ def _in_batch(task: Task, x: np.ndarray) -> dict[int, str]:
         own = x[bucket.datasets] if len(x) > 1 else np.repeat(x, len(bucket.datasets), axis=0)
         strict = bucket_part(task, replace(bucket, likelihood=bucket.likelihood.strict()))
         both = (
-            p.without_jeffreys.evaluate(own, bucket.datasets, "gradient").value
+            p.without_jeffreys.evaluate(own, bucket.datasets, Kind.GRADIENT).value
             for p in (part, strict)
         )
         message = _message(whole, doubtful, np.zeros(0))

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.compile.quantities import quantity
 from mlejax.compile.tracing import penalty_total
 from mlejax.data.batch import ManyDatasets
@@ -130,7 +131,7 @@ def _penalty(task: Task, x: np.ndarray, value: np.ndarray) -> np.ndarray | None:
         return None
     found = value.copy()
     for own, _, _, plain in task.parts:
-        found[own] -= plain.evaluate(x[own], own, "gradient").value
+        found[own] -= plain.evaluate(x[own], own, Kind.GRADIENT).value
     return found
 
 

@@ -5,6 +5,7 @@ from numbers import Integral
 import jax
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.compile.quantities import computed
 from mlejax.data.records import WeightKind
 from mlejax.diagnose.messages import Problem
@@ -74,7 +75,7 @@ def shift_under(finer: Task, task: Task, estimates: Estimates) -> float:
     verdict, only = estimates.details()[0], np.zeros(1, int)
     free = ~task.start.held & (verdict.causes[0, task.layout.value_of_coordinate] == 0)
     own = task.parts[0].objective.evaluate(verdict.point.x, only)
-    other = finer.parts[0].objective.evaluate(verdict.point.x, only, "gradient")
+    other = finer.parts[0].objective.evaluate(verdict.point.x, only, Kind.GRADIENT)
     change = (other.gradient - own.gradient)[0, free]
     squared = change @ np.linalg.solve(own.information[0][np.ix_(free, free)], change)
     if task.weights is not None and task.weight_kind == WeightKind.SAMPLING:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.compile.kernels import HEAVY
 from mlejax.diagnose.examine import diagnose
 from mlejax.diagnose.search import Rival, search, settle
@@ -56,7 +57,7 @@ def _directly(
     is_dense: bool,
     rng: np.random.Generator,
 ) -> Outcome | None:
-    point = finite_start(problems, start, "hessian" if is_dense else "gradient", rng)
+    point = finite_start(problems, start, Kind.HESSIAN if is_dense else Kind.GRADIENT, rng)
     if point.value[0] == -np.inf:
         return None
     rows = np.array([float(problems.objective.rows)])
@@ -89,7 +90,7 @@ def _piloted(
 ) -> Outcome | None:
     """None if the pilot is of no help."""
     quiet = replace(context, settings=replace(context.settings, observe=None, polish=False))
-    point = finite_start(pilot, start, "hessian", rng)
+    point = finite_start(pilot, start, Kind.HESSIAN, rng)
     solution = newton(pilot, point, quiet.settings)
     # A likelihood of 1 means that the sample missed every one of some rare events.
     if point.value[0] == -np.inf or -1e-6 < solution.point.value[0] <= 0:

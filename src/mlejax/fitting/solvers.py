@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.diagnose.examine import diagnose, unfinished
 from mlejax.diagnose.verdict import Cause, Context, Verdict, blank_verdict
 from mlejax.errors import InputError
@@ -12,8 +13,9 @@ from mlejax.fitting.options import Options
 from mlejax.objective.interface import OuterProduct, Point
 from mlejax.solve.first_order import Approach, descend, lbfgs
 from mlejax.solve.matrix_free import Finish, newton_cg
-from mlejax.solve.newton import RUNAWAY, newton
+from mlejax.solve.newton import newton
 from mlejax.solve.problem import Batch, Ending, put, take
+from mlejax.solve.tolerances import RUNAWAY
 
 _FIRST_ORDER_STEPS = 10_000
 _BHHH_STEPS = 200
@@ -98,7 +100,7 @@ def solve_without_hessian(
 ) -> Verdict:
     """The verdict on one problem with too many parameters for a dense Hessian."""
     approach = _approach(problems, start, options, context, rows)
-    only, arrived = np.zeros(1, int), problems.at(approach.x, "gradient")
+    only, arrived = np.zeros(1, int), problems.at(approach.x, Kind.GRADIENT)
     if arrived.value[0] > RUNAWAY:
         verdict = blank_verdict(context.layout, arrived, np.zeros((1, 0, 0)))
         heading = context.by_value(arrived.x - start.x)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.data.records import WeightKind
 from mlejax.errors import InputError
 from mlejax.fitting.estimates import Estimates
@@ -37,7 +38,7 @@ def _gives_same_fit(task: Task, estimates: Estimates) -> bool:
         if task.count is None and estimates.has_information:
             verdict = estimates.details()[0]
             if not verdict.causes.any():  # a pass for the slope alone is quicker, and is compiled
-                now = task.batches[0].at(verdict.point.x, "slope")
+                now = task.batches[0].at(verdict.point.x, Kind.SLOPE)
                 change = np.where(task.start.held, 0.0, now.gradient - verdict.point.gradient)[0]
                 return bool(
                     now.value[0] > -np.inf and change @ verdict.covariance[0] @ change < slack
@@ -47,7 +48,7 @@ def _gives_same_fit(task: Task, estimates: Estimates) -> bool:
         )
         for part in task.parts:
             if (i := part.datasets[estimates.is_maximum[part.datasets]]).size:
-                value = part.objective.evaluate(estimates.x[i], i, "gradient").value
+                value = part.objective.evaluate(estimates.x[i], i, Kind.GRADIENT).value
                 if not np.allclose(value, top[i], rtol=_ROUNDING, atol=slack):
                     return False
     return True

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.data.records import WeightKind
 from mlejax.errors import InputError
 from mlejax.fitting.cov_options import (
@@ -130,7 +131,7 @@ def score_variances(
             passes = score_passes(task, batch, x, kind if isinstance(kind, Cluster) else None)
             found = [dependent_variance(kind, own, x.shape[1]) for own in passes]
         else:
-            outer = "outer squared" if task.weight_kind == WeightKind.SAMPLING else "outer"
+            outer = Kind.OUTER_SQUARED if task.weight_kind == WeightKind.SAMPLING else Kind.OUTER
             matrices = batch.objective.evaluate(x, batch.datasets, outer).information
             found = [ScoreVariance(own, [Evidence(own, np.inf)]) for own in matrices]
         factors, masks = _row_factor(kind, nobs, free.sum(1)), free[:, None] & free[:, :, None]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
+from mlejax.compile.derivatives import Kind
 from mlejax.errors import InputError, listing
 from mlejax.fitting.cov_options import Cov
 from mlejax.fitting.estimates import Estimates
@@ -155,5 +156,7 @@ def _has_no_score(task: Task, problems: Batch, point: Point, inward: np.ndarray)
         return is_level & (inward != 0)
     if not (is_level & task.start.held).any():
         return np.zeros_like(is_level)
-    squares = diagonal(problems.objective.evaluate(point.x, problems.datasets, "outer").information)
+    squares = diagonal(
+        problems.objective.evaluate(point.x, problems.datasets, Kind.OUTER).information
+    )
     return is_level & (squares <= rounding)

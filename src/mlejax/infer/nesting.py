@@ -10,6 +10,7 @@ from mlejax.parameters.declarations import Coefficients
 from mlejax.parameters.trees import by_label
 
 _ROWS = 2000  # what is outside a span in these rows is outside it in all
+_SAME = 1e-12  # relative, for two fixed values
 _OUTSIDE = 1e-6  # of a column's length
 
 
@@ -29,11 +30,11 @@ def require_nested(restricted: Estimates, full: Estimates, tasks: tuple[Task, Ta
             continue
         if not restricted.fixed[i]:
             raise _not_nested(f"{name!r} is free in the restricted fit but fixed in the full one")
-        if not np.allclose(
-            restricted.brief.values[:, i], full.brief.values[:, j], 1e-12, 0, equal_nan=True
-        ):
-            if (restricted.is_maximum & full.is_maximum).all():
-                raise _not_nested(f"they fix {name!r} at different values")
+        values = restricted.brief.values[:, i], full.brief.values[:, j]
+        if (
+            ~np.isclose(*values, rtol=_SAME, atol=0) & restricted.is_maximum & full.is_maximum
+        ).any():
+            raise _not_nested(f"they fix {name!r} at different values")
 
 
 def _is_judged_by_columns(label: str, declared: Coefficients, restricted: Task, full: Task) -> bool:

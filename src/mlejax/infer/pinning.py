@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.diagnose.examine import diagnose
 from mlejax.diagnose.verdict import Context
 from mlejax.infer.delta import Curve
@@ -53,7 +54,7 @@ def pinned(pins: Pins, x: np.ndarray, at: np.ndarray, slope: np.ndarray) -> Pinn
 
 def _climbed(problems: Batch, x: np.ndarray, context: Context) -> tuple[Point, np.ndarray]:
     settings = replace(context.settings, observe=None, polish=False, max_iter=_MOST_STEPS)
-    start = finite_start(problems, x, "hessian", np.random.default_rng(context.seed))
+    start = finite_start(problems, x, Kind.HESSIAN, np.random.default_rng(context.seed))
     solution = newton(problems, start, settings)
     point, ending = solution.point, solution.ending
     is_solved = np.isin(ending, (Ending.STATIONARY, Ending.NOT_FINITE))

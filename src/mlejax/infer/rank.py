@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.data.records import WeightKind
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS, Cause, Verdict
@@ -57,9 +58,9 @@ def deficiencies(
             matrix = matrices[i][np.ix_(free, free)]
             scale = np.linalg.eigvalsh(root.T @ matrix @ root)[-1]
             if scale < _NULL:  # either nothing varies, or the model's own errors are far too large
-                rows = batch.objective.evaluate(x[None], batch.datasets[[i]], "outer").information[
-                    0
-                ]
+                rows = batch.objective.evaluate(
+                    x[None], batch.datasets[[i]], Kind.OUTER
+                ).information[0]
                 scale = np.linalg.eigvalsh(root.T @ rows[np.ix_(free, free)] @ root)[-1]
             lacking, is_saturated = _lacking(matrix, root, values, scale, own.count)
             lacks, fewest = lacks | lacking, min(fewest, own.count) if is_saturated else fewest

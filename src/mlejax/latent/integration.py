@@ -123,13 +123,14 @@ def integration_of(
     tracer: Tracer, dataset: Dataset, groupings: Mapping[str, Grouping], coefficients: np.ndarray
 ) -> Integration:
     units, factors = groupings.get(UNIT), _factors(tracer.spec, groupings)
+    if not factors and not units and not len(coefficients):
+        raise InputError(
+            "There is nothing to integrate: `quadrature` needs an effect declared with "
+            "mle.random, and `reml` a parameter that is not fixed."
+        )
     terms = None
     if len(factors) < 2 and not len(coefficients):
-        if (terms := groupings[next(iter(factors[0].effects))] if factors else units) is None:
-            raise InputError(
-                "There is nothing to integrate: `quadrature` needs an effect declared with "
-                "mle.random, and `reml` a parameter that is not fixed."
-            )
+        terms = groupings[next(iter(factors[0].effects))] if factors else units
     repeats, weights = _split_weights(
         dataset, units, factors[0].grouping if factors else None, terms
     )

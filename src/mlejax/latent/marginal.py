@@ -84,7 +84,8 @@ class Marginal:
         else:
             layout, none = self._structure(0), self.coefficients[:0]
             at = partial(self._crossed, layout, none)
-            top = peak(at, theta, jnp.zeros((layout.coordinates, 1)))
+            joint = peak(at, theta, jnp.zeros((layout.coordinates, 1)))
+            return joint.mode.ravel(), joint.factor.variances().ravel()
         return top.mode.ravel(), top.factor.variances().ravel()
 
     def _total(self, theta: jax.Array) -> jax.Array:

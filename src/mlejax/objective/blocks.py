@@ -1,15 +1,16 @@
 """Independent rows, evaluated a block at a time by differentiating in all the parameters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from copy import copy
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.compile.derivatives import Parts
+from mlejax.arrays import Array
+from mlejax.compile.derivatives import Kind, Parts
 from mlejax.compile.kernels import Kernels, operations, widen, widest
 from mlejax.objective.feeds import Block, Feed, opened
 from mlejax.objective.interface import Objective
@@ -19,11 +20,15 @@ from mlejax.trace.rows import RowForm
 
 
 def row_parts(
-    form: RowForm, x: jax.Array, tables: Sequence[Any], columns: Sequence[Any], weights: jax.Array
+    form: RowForm,
+    x: jax.Array,
+    tables: Sequence[Array],
+    columns: Sequence[Array],
+    weights: Array | None,
 ) -> Parts:
     results = form.before_rows(x, *map(widen, tables))
     row_inputs, scalars = results[: form.row_inputs], results[form.row_inputs :]
-    terms = jax.vmap(lambda *values: form.row_terms(row_inputs, values).sum())(*columns)
+    terms = jax.vmap(lambda *values: form.row_term(row_inputs, values))(*columns)
     return Parts(terms, weights, sum(scalars, jnp.zeros(())))
 
 
@@ -32,18 +37,18 @@ def _block_parts(
     checked: Sequence[bool],
     size: int,
     x: jax.Array,
-    tables: Sequence[Any],
+    tables: Sequence[Array],
     block: Block,
-    share: Any,
+    share: jax.Array,
 ) -> Parts:
-    columns, weights = opened(block, size)
+    columns, weights, _ = opened(block, size)
     terms, _, scalar = row_parts(form, x, tables, columns, weights)
     watched = [column for column, check in zip(columns, checked, strict=True) if check]
     # Every block holds the scalars in proportion to its rows.
     return Parts(terms, weights, scalar * share * (block.span[2] - block.span[1]) + poison(watched))
 
 
-def nan_flags(array: jax.Array) -> Any:
+def nan_flags(array: Array) -> jax.Array | float:
     """NaN for each element that is not finite, and zero for the others.
 
     Added to the value, these check large data without a pass of its own, even where the
@@ -52,19 +57,18 @@ def nan_flags(array: jax.Array) -> Any:
     return jnp.where(jnp.abs(array) < np.inf, 0.0, jnp.nan) if array.dtype.kind == "f" else 0.0
 
 
-def poison(arrays: Sequence[jax.Array]) -> Any:
-    """The total of all the `nan_flags`."""
+def poison(arrays: Sequence[Array]) -> jax.Array | float:
+    """NaN if any element of `arrays` is not finite, and otherwise zero."""
     return sum(jnp.sum(nan_flags(array)) for array in arrays)
 
 
-def row_key(likelihood: Likelihood, *details: Any) -> Any:
+def row_key(likelihood: Likelihood, *details: Hashable) -> Hashable:
     """A key for code made from the row form. It does not involve the number of rows."""
     form = likelihood.rows
     assert form is not None
-    axes = tuple(axis for _, axis in form.columns)
-    return (
-        None if likelihood.has_own_rules else (form.before_rows.key, form.row.key, axes, *details)
-    )
+    if likelihood.has_own_rules:
+        return None
+    return form.before_rows.key, form.row.key, tuple(axis for _, axis in form.columns), *details
 
 
 class BlockObjective(Objective):
@@ -79,7 +83,7 @@ class BlockObjective(Objective):
         self._kernels: dict[int, Kernels] = {}
 
     def on_block(
-        self, kind: str, absorb_zeros: bool, x: np.ndarray, basis: Any, block: Block
+        self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: np.ndarray | None, block: Block
     ) -> jax.Array:
         size, form = self.feed.block_rows, self.form
         if size not in self._kernels:
@@ -93,7 +97,7 @@ class BlockObjective(Objective):
 
     def sums(
         self,
-        kind: str,
+        kind: Kind,
         x: np.ndarray,
         datasets: np.ndarray,
         basis: np.ndarray | None,
@@ -109,17 +113,19 @@ class BlockObjective(Objective):
 
     def score_blocks(self, x: np.ndarray) -> Iterator[Scores]:
         for block in self.feed.blocks():
-            packed = self.on_block("scores", self.absorbs_zeros, x, None, block)
+            packed = self.on_block(Kind.SCORES, self.absorbs_zeros, x, None, block)
             yield unpacked(packed, len(x), slice(block.span[1], block.span[2]))
 
     def sample(self, count: int, rng: np.random.Generator) -> Self:
         part = copy(self)
-        part.feed = self.feed.sample(count, rng)
-        part.rows, part.cost = part.feed.count, self.cost * part.feed.count / self.rows
+        part.use_feed(self.feed.sample(count, rng))
         return part
+
+    def use_feed(self, feed: Feed) -> None:
+        """Go over the rows of `feed` from now on."""
+        self.feed, self.rows, self.cost = feed, feed.count, self.cost * feed.count / self.rows
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
         for block in self.feed.blocks():
-            yield np.asarray(self.on_block("terms", False, x, None, block))[
-                block.span[1] : block.span[2]
-            ]
+            terms = np.asarray(self.on_block(Kind.TERMS, False, x, None, block))
+            yield terms[block.span[1] : block.span[2]]

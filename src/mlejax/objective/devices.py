@@ -1,97 +1,95 @@
 """Rows on one or more JAX devices."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from itertools import cycle
-from typing import Any
+from types import ModuleType
 
 import jax
 import numpy as np
 
-from mlejax.objective.feeds import Block, Feed, HostFeed, host_block, spread_rows
+from mlejax.arrays import Array
+from mlejax.objective.feeds import Block, BlockSum, Feed, HostFeed, host_block, spread_rows
+from mlejax.trace import jax_internals
 
 _BLOCK_BYTES = 2**27  # a kernel's temporaries are a few times this
 _UPLOADS = 8  # at once: one thread cannot fill the bus
 _UNLIMITED = 10_000  # calls in flight, where their data is on the device anyway
 _RESIDENT_SHARE = 0.7  # of a device's free memory
 
+Piece = tuple[tuple[jax.Array, ...], jax.Array | None]  # the columns and weights on one device
 
-def default_devices(arrays: Sequence[Any]) -> list[Any]:
+
+def default_devices(arrays: Sequence[Array]) -> list[jax.Device]:
     """Where the data already is, or else JAX's default device."""
     placed = [array for array in arrays if isinstance(array, jax.Array)]
     if placed:
         return sorted(max(placed, key=np.size).sharding.device_set, key=lambda device: device.id)
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return [chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]]
+    return [jax_internals.default_device()]
 
 
-def free_bytes(device: Any) -> float:
+def free_bytes(device: jax.Device) -> float:
     stats = device.memory_stats() or {}
     return stats.get("bytes_limit", np.inf) - stats.get("bytes_in_use", 0)
 
 
 def device_feed(
-    columns: Sequence[Any], weights: np.ndarray | None, devices: Sequence[Any], count: int
+    columns: Sequence[Array], weights: np.ndarray | None, devices: Sequence[jax.Device], count: int
 ) -> Feed:
     """Data that is on the local `devices` stays where it is; other data is sent there in pieces."""
     largest = max(columns, key=np.size)
-    is_there = isinstance(largest, jax.Array) and largest.sharding.addressable_devices <= set(
-        devices
-    )
-    if is_there and (pieces := _row_shards(largest, [*columns, weights])):
+    if (
+        isinstance(largest, jax.Array)
+        and largest.sharding.addressable_devices <= set(devices)
+        and (pieces := _row_shards(largest, columns, weights))
+    ):
         return ResidentFeed(pieces)
     block_rows = _block_rows(-(-count // len(devices)), columns)
     return UploadFeed([np.asarray(column) for column in columns], weights, devices, block_rows)
 
 
-def _block_rows(count: int, columns: Sequence[Any]) -> int:
+def _block_rows(count: int, columns: Sequence[Array]) -> int:
     row_bytes = 8 * sum(column.size // len(column) for column in columns)
-    return 2 ** int(
-        np.clip(np.ceil(np.log2(count)), 10, np.log2(max(_BLOCK_BYTES // row_bytes, 2**10)))
-    )
+    most = np.log2(max(_BLOCK_BYTES // row_bytes, 2**10))
+    return 2 ** int(np.clip(np.ceil(np.log2(count)), 10, most))
 
 
-def _row_shards(leader: jax.Array, arrays: Sequence[Any]) -> list[list[Any]]:
-    """For each local shard of `leader`, the same rows of all `arrays`, on the same device."""
-    shards = sorted(
-        (s for s in leader.addressable_shards if s.replica_id == 0),
-        key=lambda s: s.index[0].start or 0,
-    )
+def _row_shards(
+    leader: jax.Array, columns: Sequence[Array], weights: np.ndarray | None
+) -> list[Piece]:
+    """For each local shard of `leader`, the same rows of all the arrays, on the same device."""
+    shards = [shard for shard in leader.addressable_shards if shard.replica_id == 0]
+    shards.sort(key=lambda shard: shard.index[0].start or 0)
     if any(shard.data.shape[1:] != leader.shape[1:] for shard in shards):
         return []
 
-    def part(array: Any, shard: Any) -> Any:
+    def part(shard: jax.Shard, array: Array) -> jax.Array:
+        wanted = shard.device, shard.index[0], array.shape[1:]
         for own in getattr(array, "addressable_shards", ()):
-            if (own.device, own.index[0], own.data.shape[1:]) == (
-                shard.device,
-                shard.index[0],
-                array.shape[1:],
-            ):
+            if (own.device, own.index[0], own.data.shape[1:]) == wanted:
                 return own.data
-        return (
-            None
-            if array is None
-            else jax.device_put(np.asarray(array)[shard.index[0]], shard.device)
-        )
+        return jax.device_put(np.asarray(array)[shard.index[0]], shard.device)
 
-    return [[part(array, shard) for array in arrays] for shard in shards]
+    return [jax.tree.map(partial(part, shard), (tuple(columns), weights)) for shard in shards]
 
 
-def _total(function: Callable[[Block], Any], blocks: Iterator[Block], in_flight: int) -> np.ndarray:
+def _total(function: BlockSum, blocks: Iterator[Block], in_flight: int) -> np.ndarray:
     """The sum over `blocks`, keeping `in_flight` calls ahead of the results."""
-    total, pending = np.zeros(()), deque[Any]()
+    total, pending = np.zeros(()), deque[jax.Array]()
     for block in blocks:
-        pending.append(function(block))
-        pending[-1].copy_to_host_async()
+        result = function(block)
+        assert isinstance(result, jax.Array)
+        pending.append(result)
+        result.copy_to_host_async()
         if len(pending) > in_flight:
             total = total + np.asarray(pending.popleft())
     return sum(map(np.asarray, pending), total)
 
 
-def window_span(first: Any, size: int, length: int, xp: Any) -> Any:
+def window_span(first: jax.Array | int, size: int, length: int, xp: ModuleType) -> Array:
     """The span of the `size` rows from `first`. The last window slides back to stay inside."""
     start = xp.minimum(first, length - size)
     return xp.stack([start, first - start, size + 0 * start])
@@ -100,36 +98,32 @@ def window_span(first: Any, size: int, length: int, xp: Any) -> Any:
 class ResidentFeed(Feed):
     """Arrays that are on their devices already. Kernels read windows of them in place."""
 
-    def __init__(self, pieces: Sequence[Sequence[Any]]) -> None:
-        self.pieces = pieces  # the columns and then the weights, for each device
-        lengths = [len(piece[0]) for piece in pieces]
-        self.count, self.platform = sum(lengths), pieces[0][0].device.platform
-        self.block_rows = min(_block_rows(max(lengths), pieces[0][:-1]), *lengths)
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self.pieces, first = pieces, pieces[0][0]
+        lengths = [len(columns[0]) for columns, _ in pieces]
+        self.count, self.platform = sum(lengths), next(iter(first[0].devices())).platform
+        self.block_rows = min(_block_rows(max(lengths), first), *lengths)
 
     def blocks(self) -> Iterator[Block]:
         size = self.block_rows
-        for *columns, weights in self.pieces:
+        for columns, weights in self.pieces:
             for first in range(0, len(columns[0]), size):
-                span = window_span(first, size, len(columns[0]), np)
-                yield Block(tuple(columns), weights, span)
+                yield Block(columns, weights, window_span(first, size, len(columns[0]), np))
 
-    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
-        whole = (Block(tuple(p[:-1]), p[-1], np.array([0, 0, len(p[0])])) for p in self.pieces)
+    def total(self, function: BlockSum, tile: int = 0) -> np.ndarray:
+        whole = (Block(c, weights, np.array([0, 0, len(c[0])])) for c, weights in self.pieces)
         return _total(function, whole if tile else self.blocks(), _UNLIMITED)
 
     def sample(self, count: int, rng: np.random.Generator) -> Feed:
         each = max(1, count // len(self.pieces))
-        return ResidentFeed(
-            [
-                _rows_of(piece, spread_rows(len(piece[0]), min(each, len(piece[0])), rng))
-                for piece in self.pieces
-            ]
-        )
+        lengths = (len(columns[0]) for columns, _ in self.pieces)
+        rows = (spread_rows(length, min(each, length), rng) for length in lengths)
+        return ResidentFeed(list(map(_rows_of, self.pieces, rows)))
 
 
 @jax.jit
-def _rows_of(arrays: Sequence[Any], rows: jax.Array) -> list[Any]:
-    return jax.tree.map(lambda array: array[rows], list(arrays))
+def _rows_of(piece: Piece, rows: np.ndarray) -> Piece:
+    return jax.tree.map(lambda array: array[rows], piece)
 
 
 @cache
@@ -147,7 +141,7 @@ class UploadFeed(Feed):
         self,
         columns: Sequence[np.ndarray],
         weights: np.ndarray | None,
-        devices: Sequence[Any],
+        devices: Sequence[jax.Device],
         block_rows: int,
         is_urgent: bool = False,
     ) -> None:
@@ -162,12 +156,12 @@ class UploadFeed(Feed):
         with ThreadPoolExecutor(_UPLOADS) if is_urgent else nullcontext(_uploaders()) as pool:
             self._resident = [pool.submit(self._upload, *place) for place in kept]
 
-    def _upload(self, first: int, device: Any) -> Block:
+    def _upload(self, first: int, device: jax.Device) -> Block:
         block = host_block(self.columns, self.weights, first, self.block_rows)
         return jax.block_until_ready(jax.device_put(block, device))
 
     def blocks(self) -> Iterator[Block]:
-        ahead = deque[Future](self._resident)
+        ahead = deque[Future[Block]](self._resident)
         for place in self._places[len(ahead) :]:
             ahead.append(_uploaders().submit(self._upload, *place))
             while len(ahead) > _UPLOADS:
@@ -175,7 +169,7 @@ class UploadFeed(Feed):
         while ahead:
             yield ahead.popleft().result()
 
-    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
+    def total(self, function: BlockSum, tile: int = 0) -> np.ndarray:
         fits = len(self._resident) == len(self._places)
         return _total(function, self.blocks(), _UNLIMITED if fits else len(self.devices))
 

@@ -1,12 +1,11 @@
 """Scores of rows with linear predictors, without forming the matrix of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
-from typing import Any
 
 import jax
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.objective.channel_sums import Pass, row_results
 from mlejax.objective.feeds import Block, HostFeed, host_block, opened
 from mlejax.objective.scores import Scores
@@ -19,29 +18,28 @@ _COPIED_VALUES = 2**20  # in one that must first be converted
 def factored_scores(
     plan: Pass,
     feed: HostFeed,
-    kernel: Callable[..., Any],
+    kernel: Callable[..., Sequence[jax.Array]],
     coefficients: np.ndarray,
     jacobian: np.ndarray | None,
-    row_inputs: Sequence[Any],
+    row_inputs: Sequence[Array],
 ) -> Iterator[Scores]:
     """`kernel` is `row_slopes`, compiled."""
-    edges, used = plan.channels.edges, {at for at in plan.matrices if at is not None}
-    parts = [coefficients[a:b] for a, b in pairwise(edges)]
+    used = {at for at in plan.matrices if at is not None}
+    parts = [coefficients[span] for span in plan.channels.spans]
 
     def slopes_from(first: int) -> np.ndarray:
         block = host_block(feed.columns, feed.weights, first, plan.size)
         values = [
-            part[0] if at is None else block.columns[at].reshape(plan.size, -1) @ part
+            part[0] if at is None else np.asarray(block.columns[at]).reshape(plan.size, -1) @ part
             for at, part in zip(plan.matrices, parts, strict=True)
         ]
-        read = (None if i in used - set(plan.read) else c for i, c in enumerate(block.columns))
-        slopes = kernel(values, row_inputs, block._replace(columns=tuple(read)))
+        slopes = kernel(values, row_inputs, plan.without_matrices(block))
         return np.stack([np.asarray(slope)[: block.span[2]] for slope in slopes])
 
     is_viewed = all(
         feed.columns[i].flags.c_contiguous and feed.columns[i].dtype == float for i in used
     )
-    most = (_VIEWED_VALUES if is_viewed else _COPIED_VALUES) // edges[-1]
+    most = (_VIEWED_VALUES if is_viewed else _COPIED_VALUES) // len(coefficients)
     step, apply = plan.size * max(1, most // plan.size), map if feed.in_turn else in_parallel
     for first in range(0, feed.count, step):
         rows = slice(first, min(first + step, feed.count))
@@ -54,8 +52,6 @@ def factored_scores(
 
 
 def row_slopes(
-    plan: Pass, values: Sequence[Any], fixed_inputs: Sequence[Any], block: Block
+    plan: Pass, values: Sequence[Array], fixed_inputs: Sequence[Array], block: Block
 ) -> list[jax.Array]:
-    columns, weights = opened(block, plan.size)
-    given = dict(zip(plan.channels.fixed, [*fixed_inputs, *columns], strict=True))
-    return row_results(plan, values, given, weights, block.weights is not None)[1]
+    return row_results(plan, values, fixed_inputs, opened(block, plan.size))[1]

@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.arrays import aligned_empty
+from mlejax.arrays import Array, aligned_empty
 from mlejax.compile.kernels import widen
 from mlejax.compile.lending import Lent, copied, lent
 from mlejax.data.sampling import spread_rows
@@ -17,6 +17,7 @@ from mlejax.objective.threads import in_parallel
 
 _BLOCKS_PER_TASK = 8
 _PARALLEL_FROM = 2**15  # values
+T = TypeVar("T")
 
 
 class Block(NamedTuple):
@@ -26,25 +27,35 @@ class Block(NamedTuple):
     a zero weight would not cancel a term that is infinite.
     """
 
-    columns: tuple[Any, ...]
-    weights: Any
-    span: np.ndarray
+    columns: tuple[Array | Lent | None, ...]  # None for one that is not read
+    weights: Array | Lent | None
+    span: Array
 
 
-def opened(block: Block, size: int, offset: Any = 0) -> tuple[list[jax.Array], jax.Array]:
-    """Inside a kernel: `size` rows of the columns, in their wide types, and those rows' weights."""
+BlockSum = Callable[[Block], Array]
 
-    def rows(array: Any) -> Any:
+
+class Rows(NamedTuple):
+    """Rows of a block inside a kernel, in their wide types. Those not counted have zero weight."""
+
+    columns: list[jax.Array]
+    weights: jax.Array
+    is_weighted: bool  # by the user
+
+
+def opened(block: Block, size: int, offset: jax.Array | int = 0) -> Rows:
+    def rows(array: Array | Lent) -> Array:
         if isinstance(array, Lent):
             array = array.rows(offset, size)
-        elif array is not None and len(array) > size:
+        elif len(array) > size:
             array = jax.lax.dynamic_slice_in_dim(array, block.span[0] + offset, size)
-        return array if array is None else widen(array)
+        return widen(array)
 
     place = offset + jnp.arange(size)
     counts = (place >= block.span[1]) & (place < block.span[2])
     weights = jnp.where(counts, 1.0 if block.weights is None else rows(block.weights), 0.0)
-    return [rows(column) for column in block.columns], weights
+    columns = jax.tree.map(rows, list(block.columns), is_leaf=lambda c: isinstance(c, Lent))
+    return Rows(columns, weights, block.weights is not None)
 
 
 def host_block(
@@ -63,7 +74,7 @@ def host_block(
     return Block(own, None if weights is None else rows(weights), np.array([0, 0, count]))
 
 
-def sum_over(function: Callable[[Any], Any], items: Iterable[Any]) -> np.ndarray:
+def sum_over(function: Callable[[T], Array], items: Iterable[T]) -> np.ndarray:
     with np.errstate(all="ignore"):
         return sum((np.asarray(function(item)) for item in items), np.zeros(()))
 
@@ -78,7 +89,7 @@ class Feed(ABC):
         """One pass over the rows, in order."""
 
     @abstractmethod
-    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
+    def total(self, function: BlockSum, tile: int = 0) -> np.ndarray:
         """The sum of `function` over the blocks, the same whatever the number of cores.
 
         It may be a JAX array that is still being computed.
@@ -137,10 +148,10 @@ class HostFeed(Feed):
             self._ends[tile, first] = block
         return block
 
-    def total(self, function: Callable[[Block], Any], tile: int = 0) -> np.ndarray:
+    def total(self, function: BlockSum, tile: int = 0) -> np.ndarray:
         block = partial(self._lent_block, tile) if tile else self._block
         if len(self._starts) == 1:
-            return function(block(0))
+            return function(block(0))  # type: ignore[return-value]  # left to be waited for
         task = partial(sum_over, lambda first: function(block(first)))
         if self.in_turn or sum(column.size for column in self.columns) < _PARALLEL_FROM:
             return task(self._starts)

@@ -1,21 +1,21 @@
 """One likelihood on many datasets of one shape, which sit side by side in *lanes*."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import Array
 from mlejax.compile.cache import Style, remembered, restyled
-from mlejax.compile.derivatives import Parts, traced_derivatives
+from mlejax.compile.derivatives import Kind, Parts, traced_derivatives
 from mlejax.compile.kernels import operations, widen, widest
 from mlejax.compile.row_derivatives import scalar_derivatives, with_selects
 from mlejax.compile.row_terms import RowTerm, cheapest_row_term
-from mlejax.compile.tiles import Elements, Tiling, summed_derivatives
+from mlejax.compile.tiles import Count, Elements, Tiling, summed_derivatives
 from mlejax.compile.unrolling import TooLarge, elements
 from mlejax.objective.blocks import nan_flags, poison, row_key, row_parts
 from mlejax.objective.whole import whole_parts
@@ -43,9 +43,9 @@ def with_lanes_last(function: Callable[[jax.Array], Sequence[jax.Array]]) -> Der
 class Lanes(NamedTuple):
     """What a kernel gets. Each array has lanes first, unless all lanes share it."""
 
-    arrays: tuple[Any, ...]
-    weights: Any  # (lanes, rows), zero for padding; or None
-    rows: Any  # the most that any lane uses
+    arrays: tuple[Array, ...]
+    weights: Array | None  # (lanes, rows), zero for padding; or None
+    rows: Count | None  # the most that any lane uses; None will do for `parts`
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,21 +57,19 @@ class LaneForm:
     platform: str
 
     @cached_property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         likelihood, details = self.likelihood, (self.is_own, self.is_checked, self.platform)
         if likelihood.rows is not None:
             return row_key(likelihood, "lanes", likelihood.rows.tables, *details)
-        return (
-            None
-            if likelihood.has_own_rules
-            else (likelihood.terms.program.key, likelihood.terms.samples, *details)
-        )
+        terms = likelihood.terms
+        return None if likelihood.has_own_rules else (terms.program.key, terms.samples, *details)
 
     @property
     def axes(self) -> Lanes:
-        return Lanes(tuple(0 if own else None for own in self.is_own), 0, None)
+        """The lanes' axis in each field, for `jax.vmap`."""
+        return Lanes._make([tuple(0 if own else None for own in self.is_own), 0, None])
 
-    def map_own(self, function: Callable[[Any], Any], lanes: Lanes) -> Lanes:
+    def map_own(self, function: Callable[[Array], Array], lanes: Lanes) -> Lanes:
         """`lanes` with `function` applied to each array that has them."""
         pairs = zip(lanes.arrays, self.is_own, strict=True)
         arrays = tuple(function(array) if is_own else array for array, is_own in pairs)
@@ -80,10 +78,8 @@ class LaneForm:
     @cached_property
     def cost(self) -> float:
         """Of one dataset's Hessian."""
-        form = self.likelihood.rows
-        work = (
-            operations(form.row) * self.rows if form else operations(self.likelihood.terms.program)
-        )
+        form, whole = self.likelihood.rows, self.likelihood.terms.program
+        work = operations(form.row) * self.rows if form else operations(whole)
         return max(1, work) * (1 + self.likelihood.size)
 
     @cached_property
@@ -91,10 +87,7 @@ class LaneForm:
         """The size of one dataset's largest array, or of its data if that is larger."""
         if (form := self.likelihood.rows) is None:
             return widest(self.likelihood.terms.program)
-        data = sum(
-            math.prod(form.row.types[slot].shape) for slot in form.row.inputs[form.row_inputs :]
-        )
-        return max(widest(form.row), data) * self.rows
+        return max(widest(form.row), sum(map(form.row.size, form.column_slots))) * self.rows
 
     def parts(self, x: jax.Array, lane: Lanes) -> Parts:
         """The summand of a single lane."""
@@ -102,9 +95,9 @@ class LaneForm:
         if form is None:
             parts = whole_parts(self.likelihood.terms, x, *lane.arrays)
             # With lags there are fewer terms than rows, and they belong to the last ones.
-            parts = parts._replace(
-                weights=None if weights is None else weights[len(weights) - len(parts.terms) :]
-            )
+            if weights is not None:
+                weights = weights[len(weights) - len(parts.terms) :]
+            parts = parts._replace(weights=weights)
         else:
             columns = [widen(jnp.moveaxis(lane.arrays[i], axis, 0)) for i, axis in form.columns]
             parts = row_parts(form, x, [lane.arrays[i] for i in form.tables], columns, weights)
@@ -120,10 +113,8 @@ class LaneForm:
             return self._by_vmap(lanes, count, absorb_zeros)
 
     def _by_tiles(self, lanes: Lanes, count: int, absorb_zeros: bool) -> Derivatives:
-        tiling, style = (
-            Tiling.of(self.rows, count, self.platform == "cpu"),
-            Style(absorb_zeros, self.platform),
-        )
+        tiling = Tiling.of(self.rows, count, self.platform == "cpu")
+        style = Style(absorb_zeros, self.platform)
         if lanes.weights is None and tiling.room > self.rows:
             lanes = lanes._replace(weights=jnp.ones((count, self.rows)))
         row, scalars = (restyled(p, style) for p in self._unrolled(lanes.weights is not None))
@@ -134,7 +125,7 @@ class LaneForm:
         size = self.likelihood.size
         arguments = (np.zeros((count, size)), np.eye(size), lanes)
         closed = traced_derivatives(
-            self.parts, "hessian", self.width * count, arguments, (0, None, self.axes)
+            self.parts, Kind.HESSIAN, self.width * count, arguments, (0, None, self.axes)
         )
         program, captured = flatten(closed, keep_rules=False)
         program = restyled(program, Style(absorb_zeros, self.platform))
@@ -148,22 +139,26 @@ class LaneForm:
             raise TooLarge
         before_rows = with_selects(form.before_rows, form.before_rows.inputs[:1])
         tables = [before_rows.types[slot].abstract() for slot in before_rows.inputs[1:]]
-        values = [form.row.types[slot].abstract() for slot in form.row.inputs[form.row_inputs :]]
+        values = [form.row.types[slot].abstract() for slot in form.column_slots]
 
         def term(
-            row_term: RowTerm, x: jax.Array, tables: list[Any], values: list[Any], *weight: Any
+            row_term: RowTerm,
+            x: jax.Array,
+            tables: list[Array],
+            values: list[Array],
+            *weight: jax.Array,
         ) -> jax.Array:
             total = row_term(before_rows(x, *tables)[: form.row_inputs], values)
             return jnp.where(weight[0] != 0, weight[0] * total, 0.0) if weight else total
 
-        def scalars(x: jax.Array, tables: list[Any]) -> jax.Array:
+        def scalars(x: jax.Array, tables: list[Array]) -> jax.Array:
             return sum(before_rows(x, *tables)[form.row_inputs :], jnp.zeros(()))
 
         def make() -> tuple[Program, Program]:
             weighted = partial(term, cheapest_row_term(form, likelihood.size))
             others = [tables, values, *[np.float64(1)] * is_weighted]
-            first = scalar_derivatives(weighted, likelihood.size, others, "hessian")
-            second = scalar_derivatives(scalars, likelihood.size, [tables], "hessian")
+            first = scalar_derivatives(weighted, likelihood.size, others, Kind.HESSIAN)
+            second = scalar_derivatives(scalars, likelihood.size, [tables], Kind.HESSIAN)
             return first, second
 
         return remembered((self.key, is_weighted), make) if self.key else make()
@@ -172,8 +167,8 @@ class LaneForm:
 def _elements(lane_form: LaneForm, lanes: Lanes, room: int) -> Elements:
     """The data for the unrolled programs, with the last row repeated to fill the `room`."""
     form, padding = lane_form.likelihood.rows, ((0, room - lane_form.rows), (0, 0))
-    assert form is not None
-    found: dict[int, list[Any]] = {}
+    assert form is not None and lanes.rows is not None
+    found: dict[int, list[Array]] = {}
     for i in form.tables:
         is_own = lane_form.is_own[i]
         found[i] = [e[None] if is_own else e for e in elements(widen(lanes.arrays[i]), is_own)]

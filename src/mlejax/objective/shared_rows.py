@@ -4,21 +4,20 @@ All lanes then have the same designs, so each sum over the rows is one matrix pr
 of them: the rows' curvatures in every lane, times the products of the designs' columns.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from mlejax.compile.cache import Style, restyled
 from mlejax.compile.chain import chain_rule
+from mlejax.compile.derivatives import Kind
 from mlejax.compile.kernels import widen
 from mlejax.compile.row_derivatives import MOST_SCALARS, pairs
 from mlejax.compile.row_terms import channel_derivatives
-from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge, elements, on_columns
+from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge, on_columns
 from mlejax.objective.channel_sums import Pass
 from mlejax.objective.lanes import Derivatives, LaneForm, Lanes, with_lanes_last
 from mlejax.trace.channels import find_channels
@@ -29,7 +28,7 @@ _MOST_PRODUCTS = 2**23  # values in the products of the designs' columns
 @dataclass(frozen=True, eq=False)
 class SharedRowsForm(LaneForm):
     @cached_property
-    def key(self) -> Any:
+    def key(self) -> Hashable:
         plain = super().key
         return plain and (plain, "shared rows")
 
@@ -48,11 +47,11 @@ class SharedRowsForm(LaneForm):
         # With about a channel for each coefficient, there is nothing for the products to share.
         if not 0 < channels.count <= min(MOST_SCALARS, size / 2):
             raise TooLarge
-        read = channels.row.inputs[len(channels.sources) :]
-        if any(np.prod(channels.row.types[slot].shape) > LARGEST_UNROLLED for slot in read):
+        if any(channels.row.size(slot) > LARGEST_UNROLLED for slot in channels.others):
             raise TooLarge
-        row = restyled(channel_derivatives(channels, "hessian"), Style(absorb_zeros, self.platform))
-        plan = Pass(form, channels, row, (), "hessian", self.rows)
+        style = Style(absorb_zeros, self.platform)
+        row = restyled(channel_derivatives(channels, Kind.HESSIAN), style)
+        plan = Pass(form, channels, row, (), Kind.HESSIAN, self.rows)
         if not plan.has_plain_designs or self.rows * size**2 > _MOST_PRODUCTS:
             raise TooLarge
         return plan
@@ -60,9 +59,10 @@ class SharedRowsForm(LaneForm):
 
 def _by_products(plan: Pass, lanes: Lanes) -> Derivatives:
     form, channels, weights = plan.form, plan.channels, lanes.weights
+    assert weights is not None
     tables = [lanes.arrays[i] for i in form.tables]
     columns = [widen(jnp.moveaxis(lanes.arrays[i], axis, 0)) for i, axis in form.columns]
-    ones, spans = jnp.ones(plan.size), [slice(*span) for span in pairwise(channels.edges)]
+    ones, spans = jnp.ones(plan.size), channels.spans
     designs = [
         (ones if i is None else 1.0 * columns[i]).reshape(plan.size, -1) for i in plan.matrices
     ]
@@ -71,15 +71,13 @@ def _by_products(plan: Pass, lanes: Lanes) -> Derivatives:
         (designs[i][:, :, None] * designs[j][:, None]).reshape(plan.size, -1) for i, j in crossings
     ]
 
-    def chain(x: jax.Array, slopes: jax.Array) -> list[Any]:
+    def chain(x: jax.Array, slopes: jax.Array) -> list[jax.Array]:
         return chain_rule(form, channels, x, slopes, 1.0, tables)
 
     def derivatives(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         zeros = jnp.zeros(channels.edges[-1])
         coefficients, jacobian, *_ = jax.vmap(chain, (0, None))(x, zeros)
-        given = dict(zip(channels.fixed, [*chain(x[0], zeros)[5:], *columns], strict=True))
-        others = channels.row.inputs[len(channels.sources) :]
-        inputs = [e for slot in others for e in elements(given[slot], slot in form.row_axes)]
+        inputs = plan.other_inputs(chain(x[0], zeros)[5:], columns)
         values = [coefficients[:, s] @ design.T for s, design in zip(spans, designs, strict=True)]
         results = on_columns(plan.row, *values, *(jnp.reshape(e, (1, -1)) for e in inputs))
         term, *rest = (jnp.where(weights != 0, weights * result, 0.0) for result in results)

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.data.records import Dataset
 from mlejax.data.sampling import spread_rows
 from mlejax.errors import InputError
@@ -55,4 +56,4 @@ def _terms(likelihood: Likelihood, x: np.ndarray) -> np.ndarray:
 
 def _total(likelihood: Likelihood, x: np.ndarray) -> float:
     objective = WholeObjective(likelihood, None, jax.local_devices()[0])
-    return objective.evaluate(_off_zero(x)[None], np.zeros(1, int), "gradient").value[0]
+    return objective.evaluate(_off_zero(x)[None], np.zeros(1, int), Kind.GRADIENT).value[0]

@@ -11,15 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.objective.interface import Point
+from mlejax.solve import tolerances as tols
 from mlejax.solve.newton import pressed, reachable
 from mlejax.solve.problem import Batch, put, take
 from mlejax.solve.quadratic import Quadratic, diagonal, quadratic, transposed
-from mlejax.solve.steps import BLURRED, faint_gain, resolution
-
-PROBE = 1e-4  # standard errors
-STEADY = 0.1
-_TOUCHING = 0.02  # standard errors from a bound
-NOISE_LIMITED = 1e-8  # a decrement that is accepted where no step can reduce it
+from mlejax.solve.steps import faint_gain, resolution
 
 
 class Certificate(NamedTuple):
@@ -31,7 +27,7 @@ class Certificate(NamedTuple):
     @property
     def root(self) -> np.ndarray:
         """R such that RR' is the covariance. Its columns are steps of one standard error."""
-        size = np.maximum(np.abs(self.model.curvatures), 1e-100)
+        size = np.maximum(np.abs(self.model.curvatures), tols.LEAST_CURVATURE)
         return self.model.directions / np.sqrt(size)[:, None]
 
     @property
@@ -40,8 +36,9 @@ class Certificate(NamedTuple):
 
 
 def own_scale(point: Point) -> np.ndarray:
+    """The inverse of each coordinate's standard error, were the others known."""
     scale = np.sqrt(np.abs(diagonal(point.information)))
-    return np.where(scale > 1e-150, scale, 1.0)
+    return np.where(scale > tols.LEAST_SCALE, scale, 1.0)
 
 
 def generic_direction(size: int) -> np.ndarray:
@@ -51,51 +48,51 @@ def generic_direction(size: int) -> np.ndarray:
 
 
 def stationary(problems: Batch, point: Point, tol: np.ndarray | float) -> Certificate:
-    """The certificate without its last test."""
+    """The certificate without the test that the information is steady."""
     free = ~problems.held & ~pressed(problems, point)
     model = quadratic(problems, point, free, own_scale(point))
-    margin = np.minimum(point.x - problems.lower, problems.upper - point.x)
-    is_inside = (np.abs(model.step(model.newton)) <= 0.1 * margin).all(1)
+    is_inside = (np.abs(model.step(model.newton)) <= tols.INSIDE * problems.margin(point.x)).all(1)
     blur = resolution(point, free)
-    is_small, is_resolved = model.decrement <= np.maximum(tol, reachable(0.0, blur)), blur < BLURRED
+    is_small = model.decrement <= np.maximum(tol, reachable(0.0, blur))
+    is_resolved = blur < tols.BLURRED
     is_regular = model.is_concave & is_inside & is_small & is_resolved & np.isfinite(point.value)
     return Certificate(is_regular, free, model, np.zeros(len(free)))
 
 
-def certify(problems: Batch, point: Point, tol: float, probe: float = PROBE) -> Certificate:
-    certificate = stationary(problems, point, max(tol, NOISE_LIMITED))
+def certify(problems: Batch, point: Point, tol: float, probe: float = tols.PROBE) -> Certificate:
+    certificate = stationary(problems, point, max(tol, tols.NOISE_LIMITED))
     i = np.flatnonzero(certificate.is_regular)
     if i.size:
         here, own = take(point, i), take(certificate, i)
         blur = np.sqrt(resolution(here, own.free))
         size = np.maximum(probe, 3 * (np.sqrt(own.model.decrement) + blur))
-        stray = departure(problems[i], here, own, probe_step(own, size))
-        worst = np.linalg.norm(stray.information, axis=2).max(1)
+        misfit = departure(problems[i], here, own, probe_step(own, size))
+        worst = np.linalg.norm(misfit.information, axis=2).max(1)
         certificate.is_regular[i] = (
-            (worst < np.maximum(STEADY, 3 * size))
-            & (np.abs(stray.gradient).max(1) < STEADY * size + 3 * blur)
-            & (np.abs(stray.value) < 0.01 * faint_gain(here) + 6 * blur)
+            (worst < np.maximum(tols.STEADY, 3 * size))
+            & (np.abs(misfit.gradient).max(1) < tols.STEADY * size + 3 * blur)
+            & (np.abs(misfit.value) < tols.STEADY_VALUE * faint_gain(here) + 6 * blur)
         )
         certificate.unsteadiness[i] = worst / size
-        certificate.is_regular[i] &= _is_no_fluke(problems[i], here, own)
+        certificate.is_regular[i] &= _is_steady_near_bound(problems[i], here, own)
     return certificate
 
 
-def _is_no_fluke(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
-    """For a maximum that all but touches a bound, whether its curvature stands further probes.
+def _is_steady_near_bound(problems: Batch, point: Point, certificate: Certificate) -> np.ndarray:
+    """For a maximum very near a bound, whether the information is steady at three more points.
 
     Rounding there can make a tiny peak on a slope to the bound, and pass one probe by chance.
     """
     errors = np.sqrt((certificate.root**2).sum(2))
-    gaps = np.minimum(point.x - problems.lower, problems.upper - point.x) / errors
+    gaps = problems.margin(point.x) / errors
     holds = np.ones(len(gaps), bool)
-    if not (i := np.flatnonzero((gaps < _TOUCHING).any(1))).size:
+    if not (i := np.flatnonzero((gaps < tols.TOUCHING).any(1))).size:
         return holds
     j, own = np.nanargmin(gaps[i], axis=1), take(certificate, i)
     whole_gap = own.covariance[np.arange(len(i)), j] * (gaps[i, j] / errors[i, j])[:, None]
     for share in (0.013, -0.009, 0.005):
-        stray = departure(problems[i], take(point, i), own, share * whole_gap)
-        holds[i] &= np.abs(stray.information).max((1, 2)) < STEADY
+        misfit = departure(problems[i], take(point, i), own, share * whole_gap)
+        holds[i] &= np.abs(misfit.information).max((1, 2)) < tols.STEADY
     return holds
 
 
@@ -135,6 +132,5 @@ def departure(problems: Batch, point: Point, certificate: Certificate, step: np.
 
 def _whitened(point: Point, root: np.ndarray) -> Point:
     slopes = (point.gradient[:, None] @ root)[:, 0]
-    return Point(
-        point.x.copy(), point.value.copy(), slopes, transposed(root) @ point.information @ root
-    )
+    information = transposed(root) @ point.information @ root
+    return Point(point.x.copy(), point.value.copy(), slopes, information)

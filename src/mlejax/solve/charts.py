@@ -1,29 +1,34 @@
-"""Paths along which a step cannot leave the bounds.
+"""Charts: local reparameterisations in which a step cannot leave the bounds.
 
 A coordinate with one bound moves in the log of its distance from it, and one with two
-bounds in the logit. These functions work in NumPy or JAX (`xp`), elementwise.
+bounds in the logit; it is then "curved". These work in NumPy or JAX (`xp`), elementwise.
 """
 
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
-LONGEST_CURVED_STEP = 4.0
-DAMPING = 0.01  # of the gain in sight, added to the curvature of each curved coordinate
-SHORT_STEP = 0.05  # of the way to a bound: after a Newton step this short, charts are straight
-_SHORT_OF_BOUND = 0.99
+from mlejax.arrays import ArrayT
+from mlejax.solve import tolerances as tols
+
+_LARGEST_EXPONENT = 300.0  # so that a step's exponential stays finite
 
 
-class Chart(NamedTuple):
-    below: Any  # distance to the lower bound
-    above: Any
-    is_curved: Any
-    rate: Any  # of the coordinate along the path
-    bend: Any  # the path's second derivative over its first
+class Chart(NamedTuple, Generic[ArrayT]):
+    below: ArrayT  # distance to the lower bound
+    above: ArrayT
+    is_curved: ArrayT
+    rate: ArrayT  # of the coordinate along the path
+    bend: ArrayT  # the path's second derivative over its first
 
 
-def chart(x: Any, lower: Any, upper: Any, may_curve: Any, xp: ModuleType = np) -> Chart:
+HostChart = Chart[np.ndarray]
+
+
+def chart(
+    x: ArrayT, lower: ArrayT, upper: ArrayT, may_curve: ArrayT | bool, xp: ModuleType = np
+) -> Chart[ArrayT]:
     below, above = x - lower, upper - x
     nearest = xp.minimum(below, above)
     is_curved = may_curve & (nearest > 0) & (nearest < np.inf)
@@ -35,19 +40,20 @@ def chart(x: Any, lower: Any, upper: Any, may_curve: Any, xp: ModuleType = np) -
 
 def just_inside(x: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     """`x`, with any coordinate that is on a bound set in from it."""
-    inset = 0.1 * np.minimum(upper - lower, 1.0)
+    inset = tols.INSET * np.minimum(upper - lower, 1.0)
     return x + inset * (x == lower) - inset * (x == upper)
 
 
-def moved(x: Any, path: Chart, step: Any, xp: ModuleType = np) -> Any:
+def moved(x: ArrayT, path: Chart[ArrayT], step: ArrayT, xp: ModuleType = np) -> ArrayT:
     """`x` after `step` along `path`."""
     inward = xp.where(path.below < path.above, 1.0, -1.0)
     near, far = xp.minimum(path.below, path.above), xp.maximum(path.below, path.above)
-    growth = xp.exp(xp.minimum(inward * step, 300.0))
+    growth = xp.exp(xp.minimum(inward * step, _LARGEST_EXPONENT))
     distance = near * growth * (1 + near / far) / (1 + growth * near / far)
     # Far from the bound, add a small change; close to it, add a small distance.
     curved = xp.where(
         growth > 0.5, x + inward * (distance - near), x - inward * near + inward * distance
     )
-    straight = x + xp.clip(step, -_SHORT_OF_BOUND * path.below, _SHORT_OF_BOUND * path.above)
+    most = tols.SHORT_OF_BOUND
+    straight = x + xp.clip(step, -most * path.below, most * path.above)
     return xp.where(path.is_curved & (step != 0), curved, straight)

@@ -7,18 +7,24 @@ Whether it has arrived is for the certificate to say.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Point
+from mlejax.solve import tolerances as tols
 from mlejax.solve.charts import chart, just_inside, moved
-from mlejax.solve.newton import RUNAWAY
-from mlejax.solve.problem import EPSILON, Batch, Settings, put, take
+from mlejax.solve.problem import Batch, Selection, Settings, put, take
+
+if TYPE_CHECKING:
+    import optax
 
 _WINDOW = 100  # optax steps between looks at the progress
+_MINIBATCH_PATIENCE = 5  # such windows without progress
 _LINE_TRIALS = 40
+Loss = Callable[[jax.Array], jax.Array]
 
 
 class Approach(NamedTuple):
@@ -36,11 +42,10 @@ class Unconstrained:
 
     @classmethod
     def around(cls, problems: Batch, x: np.ndarray) -> "Unconstrained":
-        return cls(
-            problems, np.where(problems.held, x, just_inside(x, problems.lower, problems.upper))
-        )
+        inside = just_inside(x, problems.lower, problems.upper)
+        return cls(problems, np.where(problems.held, x, inside))
 
-    def __getitem__(self, index: Any) -> "Unconstrained":
+    def __getitem__(self, index: Selection) -> "Unconstrained":
         return Unconstrained(self.problems[index], self.origin[index])
 
     def x(self, y: np.ndarray) -> np.ndarray:
@@ -48,15 +53,14 @@ class Unconstrained:
         return moved(self.origin, path, np.where(self.problems.held, 0.0, y))
 
     def at(self, y: np.ndarray, problems: Batch | None = None) -> Point:
-        point = (problems or self.problems).at(self.x(y), "gradient")
+        point = (problems or self.problems).at(self.x(y), Kind.GRADIENT)
         rate = chart(point.x, self.problems.lower, self.problems.upper, True).rate
-        return point._replace(
-            x=y, gradient=np.where(self.problems.held, 0.0, point.gradient * rate)
-        )
+        gradient = np.where(self.problems.held, 0.0, point.gradient * rate)
+        return point._replace(x=y, gradient=gradient)
 
 
 @cache
-def _lbfgs_memory() -> tuple[Callable[..., Any], Callable[..., Any]]:
+def _lbfgs_memory() -> tuple[Callable[..., object], Callable[..., tuple[jax.Array, object]]]:
     import optax
 
     memory = optax.scale_by_lbfgs(memory_size=15)
@@ -75,7 +79,7 @@ def lbfgs(problems: Batch, x: np.ndarray, settings: Settings) -> Approach:
         direction = -np.asarray(downhill)
         slope = (direction * point.gradient).sum(1)
         settings.report(space.x(point.x), point.value, np.full(len(x), np.nan), "lbfgs")
-        alive = alive[((slope > 0.1 * settings.tol) & (point.value < RUNAWAY))[alive]]
+        alive = alive[((slope > 0.1 * settings.tol) & (point.value < tols.RUNAWAY))[alive]]
         if not alive.size:
             break
         found, has_moved = line_search(space[alive], take(point, alive), direction[alive])
@@ -91,22 +95,19 @@ def line_search(
     """A point along each `direction` that meets the weak Wolfe conditions, by bisection."""
     count = len(direction)
     slope = (direction * start.gradient).sum(1)
-    noise = 20 * EPSILON * np.abs(start.value)
+    noise = tols.ROUNDING * np.abs(start.value)
     best, i = take(start, np.arange(count)), np.arange(count)
     low, high, length = np.zeros(count), np.full(count, np.inf), np.ones(count)
     for _ in range(_LINE_TRIALS):
         trial = space[i].at(start.x[i] + length[i, None] * direction[i])
         new_slope = (direction[i] * trial.gradient).sum(1)
-        gains = trial.value - start.value[i] >= 1e-4 * length[i] * slope[i] - noise[i]
+        gains = trial.value - start.value[i] >= tols.ARMIJO * length[i] * slope[i] - noise[i]
         gains &= (new_slope > -slope[i]) | (trial.value - start.value[i] > noise[i])
         put(best, i[gains], take(trial, gains))
         low[i], high[i] = np.where(gains, length[i], low[i]), np.where(gains, high[i], length[i])
-        length[i] = np.where(
-            np.isinf(high[i]),
-            4 * low[i],
-            low[i] + np.where(low[i] > 0, 0.5, 0.2) * (high[i] - low[i]),
-        )
-        i = i[~gains | ((new_slope > 0.9 * slope[i]) & (trial.value < RUNAWAY))]
+        between = low[i] + np.where(low[i] > 0, 0.5, 0.2) * (high[i] - low[i])
+        length[i] = np.where(np.isinf(high[i]), 4 * low[i], between)
+        i = i[~gains | ((new_slope > tols.WOLFE * slope[i]) & (trial.value < tols.RUNAWAY))]
         if not i.size:
             break
     return best, (best.x != start.x).any(1)
@@ -116,7 +117,7 @@ def descend(
     problems: Batch,
     x: np.ndarray,
     settings: Settings,
-    optimizer: Any,
+    optimizer: "optax.GradientTransformation",
     rows: np.ndarray,
     minibatches: Iterator[Batch] | None = None,
 ) -> Approach:
@@ -128,7 +129,8 @@ def descend(
     update, window = _updater(optimizer, space, rows, point)
     y, record, idle = point.x, point.value.copy(), np.zeros(len(x), int)
     iterations, is_alive = np.zeros(len(x), int), np.isfinite(point.value)
-    patience, least_gain = (1, 1e-7) if minibatches is None else (5, 1e-2)
+    patience = 1 if minibatches is None else _MINIBATCH_PATIENCE
+    least_gain = tols.LEAST_PROGRESS if minibatches is None else tols.LEAST_MINIBATCH_PROGRESS
     settings.report(space.x(point.x), point.value, np.full(len(x), np.nan), "optax")
     for step in range(1, settings.max_iter + 1):
         if minibatches is not None:
@@ -140,7 +142,7 @@ def descend(
             point = space.at(y)
             is_higher = point.value > best.value
             put(best, is_higher, take(point, is_higher))
-            is_alive &= np.isfinite(point.value) & (point.value < RUNAWAY)
+            is_alive &= np.isfinite(point.value) & (point.value < tols.RUNAWAY)
         if is_check:
             settings.report(space.x(point.x), point.value, np.full(len(x), np.nan), "optax", step)
             idle = np.where(best.value > record + least_gain, 0, idle + 1)
@@ -156,17 +158,18 @@ class _WantsValues(Exception):
 
 
 def _updater(
-    optimizer: Any, space: Unconstrained, rows: np.ndarray, start: Point
+    optimizer: "optax.GradientTransformation", space: Unconstrained, rows: np.ndarray, start: Point
 ) -> tuple[Callable[[Point], np.ndarray], int]:
     """The function that gives each step, and the steps between looks at the progress."""
     import optax
 
     optimizer = optax.with_extra_args_support(optimizer)
 
-    def refuse(y: Any) -> Any:
+    def refuse(y: jax.Array) -> jax.Array:
         raise _WantsValues
 
-    def step(value_fn: Any, state: Any, y: Any, loss: Any, slope: Any) -> Any:
+    def step(value_fn: Loss, state: object, *at: np.ndarray) -> tuple[jax.Array, object]:
+        y, loss, slope = at
         return optimizer.update(slope, state, y, value=loss, grad=slope, value_fn=value_fn)
 
     def inputs(point: Point) -> tuple[np.ndarray, ...]:
@@ -197,8 +200,8 @@ def _updater(
     return together, _WINDOW
 
 
-def _host_loss(space: Unconstrained, rows: float) -> Callable[[Any], Any]:
-    def with_slope(y: Any) -> tuple[Any, Any]:
+def _host_loss(space: Unconstrained, rows: float) -> Loss:
+    def with_slope(y: jax.Array) -> tuple[jax.Array, np.ndarray]:
         with jax.disable_jit(False):
             point = space.at(np.array(y)[None])
         return jax.numpy.asarray(-point.value[0] / rows), -point.gradient[0] / rows

@@ -2,26 +2,25 @@
 
 It takes damped steps along the same charts as `newton`, and certifies only the plainest
 maxima: well conditioned, inside the bounds, and reached by a Newton step over which the
-errors stayed put. It leaves everything else to the solver and the diagnosis on the host.
+standard errors hardly changed. Everything else is left to the solver and diagnosis on the host.
 """
 
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlejax.arrays import ArrayT
 from mlejax.compile.xla import stored
 from mlejax.objective.lanes import Derivatives
-from mlejax.solve.certificate import PROBE, generic_direction
-from mlejax.solve.charts import DAMPING, LONGEST_CURVED_STEP, SHORT_STEP, Chart, chart, moved
-from mlejax.solve.problem import EPSILON
-
-_LEVEL = 0.05  # standard errors left, within which errors that still grow are a sign
-_ERROR_BUDGET = 2e-6  # relative, for the standard errors
+from mlejax.solve import tolerances as tols
+from mlejax.solve.certificate import generic_direction
+from mlejax.solve.charts import Chart, chart, moved
 
 
 class Status(IntEnum):
@@ -34,10 +33,10 @@ class Status(IntEnum):
 class Rules(NamedTuple):
     """The arrays are columns, with one entry for each coordinate."""
 
-    bounds: tuple[Any, Any] | None  # lower and upper, unless no coordinate has any
-    held: Any
-    tol: Any
-    max_iter: Any
+    bounds: tuple[np.ndarray, np.ndarray] | None  # lower and upper, unless no coordinate has any
+    held: np.ndarray
+    tol: np.float64
+    max_iter: np.float64
 
     @classmethod
     def of(cls, box: np.ndarray, held: np.ndarray, tol: float, max_iter: int) -> "Rules":
@@ -45,30 +44,34 @@ class Rules(NamedTuple):
         return cls(bounds, held[:, None], np.float64(tol), np.float64(max_iter))
 
 
-class Lane(NamedTuple):
+class Lane(NamedTuple, Generic[ArrayT]):
     """One problem's state. A *table* has these in its rows, as floats, and lanes in its columns."""
 
-    status: Any
-    iterations: Any
-    value: Any
-    x: Any
-    variances: Any
+    status: ArrayT
+    iterations: ArrayT
+    value: ArrayT
+    x: ArrayT
+    variances: ArrayT
     # The rest matters only while the problem is running.
-    trial: Any  # where the derivatives are taken next; in a lane that has stopped, last
-    step: Any  # from `x` to `trial`, along the chart
-    rounds: Any
-    distance: Any  # from `x` to the maximum, in standard errors
-    is_newton: Any  # whether `step` is a whole Newton step
-    is_close: Any  # whether the chart at `x` is straight
+    trial: ArrayT  # where the derivatives are taken next; in a lane that has stopped, last
+    step: ArrayT  # from `x` to `trial`, along the chart
+    rounds: ArrayT
+    distance: ArrayT  # from `x` to the maximum, in standard errors
+    is_newton: ArrayT  # whether `step` is a whole Newton step
+    is_close: ArrayT  # whether the chart at `x` is straight
 
     @classmethod
-    def of(cls, table: Any) -> "Lane":
+    def of(cls, table: ArrayT) -> "Lane[ArrayT]":
         size = (len(table) - 7) // 4
         vectors = (table[3 + i * size : 3 + (i + 1) * size] for i in range(4))
         return cls(table[0], table[1], table[2], *vectors, *(table[i] for i in range(-4, 0)))
 
 
-def starting_table(x: Any, status: Status = Status.RUNNING, xp: Any = np) -> Any:
+TracedLane = Lane[jax.Array]
+_Carry = tuple[jax.Array | bool, TracedLane, jax.Array]  # first round?, lanes, derivatives
+
+
+def starting_table(x: ArrayT, status: Status = Status.RUNNING, xp: ModuleType = np) -> ArrayT:
     """The table of problems that start at the columns of `x`."""
     one, none = xp.ones((1, x.shape[1])), xp.zeros(x.shape)
     lane = Lane(status * one, -one, -np.inf * one, x, none, x, none, *[0 * one] * 4)
@@ -76,27 +79,32 @@ def starting_table(x: Any, status: Status = Status.RUNNING, xp: Any = np) -> Any
 
 
 def lockstep(
-    derivatives: Derivatives, table: jax.Array, rules: Rules, stragglers: Any, on_cpu: bool
-) -> tuple[Lane, Any]:
+    derivatives: Derivatives,
+    table: jax.Array,
+    rules: Rules,
+    stragglers: jax.Array | int,
+    on_cpu: bool,
+) -> tuple[TracedLane, jax.Array]:
     """The lanes when at most `stragglers` are running, and the derivatives at their trials."""
     size, count = Lane.of(table).x.shape
 
-    def goes_on(carry: Any) -> jax.Array:
+    def goes_on(carry: _Carry) -> jax.Array:
         is_first, lane, _ = carry
         return is_first | ((lane.status == Status.RUNNING).sum() > stragglers)
 
-    def one_round(carry: Any) -> Any:
+    def one_round(carry: _Carry) -> _Carry:
         found = derivatives(carry[1].trial)
         return False, _advance(rules, on_cpu, carry[1], found), found
 
     blank = jnp.zeros((1 + size + size**2, count))
-    return jax.lax.while_loop(goes_on, one_round, (True, Lane.of(table), blank))[1:]
+    first: _Carry = True, Lane.of(table), blank
+    return jax.lax.while_loop(goes_on, one_round, first)[1:]
 
 
 class _Model(NamedTuple):
     """The damped quadratic model at a trial."""
 
-    path: Chart
+    path: Chart[jax.Array]
     newton: jax.Array
     distance: jax.Array
     longest: jax.Array  # of the Newton steps in the curved coordinates
@@ -105,23 +113,23 @@ class _Model(NamedTuple):
     is_plain: jax.Array  # for each coordinate: well conditioned and resolved, and far from a bound
 
 
-def _advance(rules: Rules, on_cpu: bool, lane: Lane, found: jax.Array) -> Lane:
+def _advance(rules: Rules, on_cpu: bool, lane: TracedLane, found: jax.Array) -> TracedLane:
     """The lanes after the derivatives at their trials have been `found`."""
     x, value, is_running = lane.trial, found[0], lane.status == Status.RUNNING
-    is_short = jnp.abs(x - lane.x) <= SHORT_STEP * _margin(_chart(rules, x, True))
+    is_short = jnp.abs(x - lane.x) <= tols.SHORT_STEP * _margin(_chart(rules, x, True))
     is_close = stored((lane.is_newton > 0) & _fold(jnp.logical_and, is_short))
     model = _model(rules, on_cpu, x, _chart(rules, x, is_close), found)
-    noise = 1e-7 + 20 * EPSILON * jnp.abs(value)
+    noise = tols.LANE_NOISE + tols.ROUNDING * jnp.abs(value)
     is_higher = jnp.isfinite(value + model.distance) & (value > lane.value - noise)
     is_accepted = stored(is_running & is_higher)
-    is_lost = (lane.value == -np.inf) | _fold(jnp.logical_and, x == lane.x)
-    status = _judged(rules, lane, model, is_close)
-    status = jnp.where(is_accepted, status, jnp.where(is_lost, Status.GIVEN_UP, Status.RUNNING))
+    is_stuck = (lane.value == -np.inf) | _fold(jnp.logical_and, x == lane.x)
+    status = _next_status(rules, lane, model, is_close)
+    status = jnp.where(is_accepted, status, jnp.where(is_stuck, Status.GIVEN_UP, Status.RUNNING))
     is_late = (status == Status.RUNNING) & (lane.rounds >= rules.max_iter)
     status = stored(jnp.where(is_running, jnp.where(is_late, Status.GIVEN_UP, status), lane.status))
     step, is_newton = _step(model)
 
-    def kept(new: Any, old: Any) -> jax.Array:
+    def kept(new: jax.Array, old: jax.Array | float) -> jax.Array:
         return jnp.where(is_accepted, new, old)
 
     base, step = kept(x, lane.x), stored(kept(step, 0.3 * lane.step))
@@ -129,7 +137,7 @@ def _advance(rules: Rules, on_cpu: bool, lane: Lane, found: jax.Array) -> Lane:
     trial = (
         moved(base, _chart(rules, base, is_close > 0), step, jnp) if rules.bounds else base + step
     )
-    is_done = status == Status.CERTIFIED  # it takes its last, negligible step unseen
+    is_done = status == Status.CERTIFIED  # its last, negligible step is taken without an evaluation
     return Lane(
         status=status,
         iterations=lane.iterations + is_accepted,
@@ -145,63 +153,67 @@ def _advance(rules: Rules, on_cpu: bool, lane: Lane, found: jax.Array) -> Lane:
     )
 
 
-def _chart(rules: Rules, x: jax.Array, is_close: Any) -> Chart:
+def _chart(rules: Rules, x: jax.Array, is_close: jax.Array | bool) -> Chart[jax.Array]:
     if rules.bounds is None:
-        return Chart(np.inf, np.inf, False, 1.0, 0.0)
-    return chart(x, *rules.bounds, jnp.logical_not(is_close), jnp)
+        return Chart._make([np.inf, np.inf, False, 1.0, 0.0])  # scalars, which XLA folds away
+    lower, upper = map(jnp.asarray, rules.bounds)  # traced by now
+    return chart(x, lower, upper, jnp.logical_not(is_close), jnp)
 
 
-def _margin(path: Chart) -> jax.Array:
+def _margin(path: Chart[jax.Array]) -> jax.Array:
     return jnp.minimum(path.below, path.above)
 
 
-def _model(rules: Rules, on_cpu: bool, x: jax.Array, path: Chart, found: jax.Array) -> _Model:
+def _model(
+    rules: Rules, on_cpu: bool, x: jax.Array, path: Chart[jax.Array], found: jax.Array
+) -> _Model:
     size, free = len(x), ~rules.held
     gradient, hessian = found[1 : 1 + size], found[1 + size :].reshape(size, size, -1)
     rate = stored(jnp.where(free, path.rate, jnp.zeros_like(x)))
     slope = jnp.where(free, gradient * rate, 0.0)
     bent = stored(slope * path.bend)
     own = stored(jnp.where(free, jnp.abs(_diagonal(hessian) * rate**2 + bent), 1.0))
-    in_sight = stored(_fold(jnp.add, jnp.where(own > 0, slope**2 / own, 0.0)))
-    damping = jnp.where(path.is_curved, DAMPING * in_sight, 0.0)
+    total_gain = stored(_fold(jnp.add, jnp.where(own > 0, slope**2 / own, 0.0)))
+    damping = jnp.where(path.is_curved, tols.DAMPING * total_gain, 0.0)
     matrix = jnp.where(free & free[:, None], -hessian * rate * rate[:, None], 0.0)
     extra = stored(jnp.where(free, damping - bent, 1.0))
     matrix += jnp.where(np.eye(size, dtype=bool)[..., None], extra, 0.0)
     inverse, newton, is_concave = _sweep(matrix, slope, own + damping, on_cpu)
-    is_plain = (own * inverse < 1e8) & (jnp.abs(newton) <= 0.1 * _margin(path))
-    is_plain &= (EPSILON * x) ** 2 * own < 1e-12
+    is_plain = own * inverse < tols.LANE_INFLATION
+    is_plain &= jnp.abs(newton) <= tols.INSIDE * _margin(path)
+    is_plain &= (tols.EPSILON * x) ** 2 * own < tols.LANE_BLUR
     distance = jnp.sqrt(jnp.abs(_fold(jnp.add, slope * newton)))
     longest = _fold(jnp.maximum, jnp.where(path.is_curved, jnp.abs(newton), 0.0))
     variances = stored(inverse * rate**2)
     return _Model(path, newton, distance, longest, variances, is_concave, is_plain | ~free)
 
 
-def _judged(rules: Rules, lane: Lane, model: _Model, is_close: jax.Array) -> jax.Array:
+def _next_status(rules: Rules, lane: TracedLane, model: _Model, is_close: jax.Array) -> jax.Array:
     """The status after an accepted step."""
     changes = jnp.where(rules.held, 0.0, jnp.abs(model.variances / lane.variances - 1))
     change, is_plain = _fold(jnp.maximum, changes), _fold(jnp.logical_and, stored(model.is_plain))
-    is_telling = (lane.is_newton > 0) & (lane.distance > 1e-3 * PROBE)
-    is_certified = is_close & model.is_concave & is_telling & (change < 0.05)
+    is_informative = (lane.is_newton > 0) & (lane.distance > tols.LANE_LEAST_STEP)
+    is_certified = is_close & model.is_concave & is_informative & (change < tols.LANE_STEADY)
     is_certified &= model.distance**2 < 100 * rules.tol
-    is_certified &= change * model.distance < 2 * _ERROR_BUDGET * lane.distance
-    is_widening = is_telling & (change > 0.4) & (lane.distance < _LEVEL)
-    is_adrift = (model.longest > 0.5) & (lane.iterations >= 0)  # a start gets one step
-    is_levelling = is_widening | ((model.distance < _LEVEL / 2) & is_adrift)
-    is_levelling |= (model.distance < _LEVEL) & ~model.is_concave
+    is_certified &= change * model.distance < 2 * tols.LANE_ERROR * lane.distance
+    is_widening = is_informative & (change > tols.LANE_WIDENING) & (lane.distance < tols.LANE_NEAR)
+    has_stepped = lane.iterations >= 0  # a start gets one step
+    is_running_off = (model.longest > tols.LANE_RUNNING_OFF) & has_stepped
+    is_levelling = is_widening | ((model.distance < tols.LANE_NEAR / 2) & is_running_off)
+    is_levelling |= (model.distance < tols.LANE_NEAR) & ~model.is_concave
     otherwise = jnp.where(is_levelling, Status.LEVELLING, Status.RUNNING)
-    return jnp.where(
-        is_certified, jnp.where(is_plain, Status.CERTIFIED, Status.LEVELLING), otherwise
-    )
+    if_certified = jnp.where(is_plain, Status.CERTIFIED, Status.LEVELLING)
+    return jnp.where(is_certified, if_certified, otherwise)
 
 
 def _step(model: _Model) -> tuple[jax.Array, jax.Array]:
     """The next step, and whether it is a whole Newton step."""
-    # A start that is already the maximum steps aside, so that the way back is a test.
-    needs_probe, path = model.distance < 1e-3 * PROBE, model.path
+    # A start that is already the maximum is displaced, so that the step back can test the errors.
+    needs_probe, path = model.distance < tols.LANE_LEAST_STEP, model.path
     errors = jnp.sqrt(jnp.abs(model.variances)) / path.rate
-    probe = PROBE * generic_direction(len(errors))[:, None] * errors
+    probe = tols.PROBE * generic_direction(len(errors))[:, None] * errors
     # Without concavity a step's length means little, and a long one may land on a plateau.
-    limit = jnp.where(model.is_concave, LONGEST_CURVED_STEP, 1.0)
+    limit = jnp.where(model.is_concave, tols.LONGEST_CURVED_STEP, 1.0)
     share = limit / jnp.maximum(model.longest, limit)
     step = jnp.where(needs_probe, probe, share * model.newton)
     return step, model.is_concave & (share == 1) & ~needs_probe
@@ -217,7 +229,9 @@ def _diagonal(matrices: jax.Array) -> jax.Array:
     return jax.lax.slice_in_dim(flat, 0, len(flat), len(matrices) + 1)
 
 
-def _sweep(matrix: jax.Array, vector: jax.Array, sizes: jax.Array, on_cpu: bool) -> Any:
+def _sweep(
+    matrix: jax.Array, vector: jax.Array, sizes: jax.Array, on_cpu: bool
+) -> tuple[jax.Array, ...]:
     """The inverse's diagonal, ``inverse @ vector``, and whether all pivots were positive.
 
     A pivot that is not is replaced, which bends the step uphill. Gauss-Jordan sweeps need no
@@ -225,13 +239,13 @@ def _sweep(matrix: jax.Array, vector: jax.Array, sizes: jax.Array, on_cpu: bool)
     """
     size = len(matrix)
 
-    def sweep(j: Any, carry: Any) -> Any:
+    def sweep(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         at = partial(
             jax.lax.dynamic_index_in_dim, index=j, keepdims=False, allow_negative_indices=False
         )
         (table, vector, failures), is_own = carry, (jnp.arange(size) == j)[:, None]
         pivot = at(at(table))
-        is_positive = pivot > 1e-12 * at(sizes)
+        is_positive = pivot > tols.LANE_PIVOT * at(sizes)
         inverse = 1 / jnp.where(is_positive, pivot, jnp.maximum(-pivot, at(sizes)))
         row = stored(jnp.where(is_own, -1.0, at(table)))
         return (

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Point
+from mlejax.solve import tolerances as tols
 from mlejax.solve.first_order import Unconstrained, lbfgs, line_search
 from mlejax.solve.problem import Batch, Settings
 
@@ -42,14 +44,13 @@ def newton_cg(
     while True:
         # Twice, because the first estimate of the units sets the differencing steps of the second.
         for _ in range(1 if iterations else 2):
-            unit = unit / np.sqrt(_row_sizes(_product(space, point.x, unit), probes))
+            unit = unit / np.sqrt(_row_norms(_product(space, point.x, unit), probes))
         product = _product(space, point.x, unit)
         step, decrement, is_solved = _newton_step(product, point.gradient[0], unit)
         settings.report(space.x(point.x), point.value, np.array([decrement]), "newton-cg")
-        is_stationary = is_solved and 0 <= decrement < max(
-            settings.tol, 1e-15 * abs(point.value[0])
-        )
-        rising = _rising(product, rng.standard_normal((size,))) if is_stationary else None
+        tol = max(settings.tol, tols.CG_FLOOR * abs(point.value[0]))
+        is_stationary = is_solved and 0 <= decrement < tol
+        rising = _upward_direction(product, rng.standard_normal((size,))) if is_stationary else None
         if rising is not None:
             is_stationary, step = False, (rising * unit)[None]
         if is_stationary or iterations >= settings.max_iter or not np.isfinite(decrement):
@@ -64,10 +65,10 @@ def newton_cg(
             point = space.at(np.zeros_like(x))
         iterations += 1
     before, after = (_product(space, y, unit) for y in (point.x, point.x + step))
-    fades = _row_sizes(after, probes) < 0.7 * _row_sizes(before, probes)
+    fades = _row_norms(after, probes) < tols.CG_FADING * _row_norms(before, probes)
     drift = np.sign(step[0]) * (fades if is_stationary else 1)
     is_idle = before(rng.standard_normal((size,))) == 0
-    point = problems.at(space.x(point.x), "gradient")
+    point = problems.at(space.x(point.x), Kind.GRADIENT)
     return Finish(point, iterations, decrement, is_stationary, drift, is_idle)
 
 
@@ -77,23 +78,23 @@ def _newton_step(
     """The step, its decrement, and whether conjugate gradients converged."""
     information = scipy.sparse.linalg.LinearOperator((len(unit), len(unit)), product, dtype=float)
     solved, failed = scipy.sparse.linalg.cg(
-        information, gradient * unit, rtol=1e-3, maxiter=_INNER_ITERATIONS
+        information, gradient * unit, rtol=tols.CG_RESIDUAL, maxiter=_INNER_ITERATIONS
     )
     return (solved * unit)[None], float(gradient * unit @ solved), not failed
 
 
-def _rising(product: Product, vector: np.ndarray) -> np.ndarray | None:
-    """A direction of upward curvature, as at a saddle, if a short Krylov sequence shows one."""
+def _upward_direction(product: Product, vector: np.ndarray) -> np.ndarray | None:
+    """A direction of upward curvature, as at a saddle, if a few Lanczos steps show one."""
     basis, images = np.zeros((2, _KRYLOV_SIZE, len(vector)))
     for k in range(_KRYLOV_SIZE):
         for _ in range(2):  # once leaves too much rounding
             vector = vector - (basis @ vector) @ basis
-        if not (length := np.linalg.norm(vector)) > 1e-6:
+        if not (length := np.linalg.norm(vector)) > tols.KRYLOV_BREAKDOWN:
             break
         basis[k] = vector / length
         vector = images[k] = product(basis[k])
     curvatures, turns = np.linalg.eigh(basis @ images.T)
-    return turns[:, 0] @ basis if curvatures[0] < -1e-3 else None
+    return turns[:, 0] @ basis if curvatures[0] < tols.SADDLE else None
 
 
 def _product(space: Unconstrained, y: np.ndarray, unit: np.ndarray) -> Product:
@@ -101,13 +102,14 @@ def _product(space: Unconstrained, y: np.ndarray, unit: np.ndarray) -> Product:
 
     def product(vector: np.ndarray) -> np.ndarray:
         step = vector * unit
-        length = 1e-4 / max(np.abs(vector).max(), np.abs(step).max(), 1e-300)
+        length = tols.CG_DIFFERENCE / max(np.abs(vector).max(), np.abs(step).max(), tols.TINY)
         down, up = (space.at(y + side * length * step).gradient[0] for side in (-1, 1))
         return unit * (down - up) / (2 * length)
 
     return product
 
 
-def _row_sizes(product: Product, probes: np.ndarray) -> np.ndarray:
+def _row_norms(product: Product, probes: np.ndarray) -> np.ndarray:
+    """The norm of each row of the matrix, estimated from its products with random signs."""
     sizes = np.sqrt(np.mean([product(probe) ** 2 for probe in probes], axis=0))
     return np.where(sizes > 0, sizes, 1.0)

@@ -3,33 +3,29 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.objective.interface import Objective, Point
+from mlejax.solve import tolerances as tols
 
 Record = TypeVar("Record", bound=tuple)
-EPSILON = float(np.finfo(np.float64).eps)
+Selection = np.ndarray | slice | Sequence[int] | int  # of problems in a batch
 
 
-def take(batch: Record, index: Any) -> Record:
+def take(batch: Record, index: Selection) -> Record:
     """Some of the problems in a record whose fields all have the batch axis first."""
     return type(batch)(*[take(f, index) if isinstance(f, tuple) else f[index] for f in batch])
 
 
-def put(batch: Record, index: Any, part: Record) -> None:
+def put(batch: Record, index: Selection, part: Record) -> None:
     for field, new in zip(batch, part, strict=True):
         if isinstance(field, tuple):
             put(field, index, new)
         else:
             field[index] = new
-
-
-def join(batches: Sequence[Record]) -> Record:
-    groups = zip(*batches, strict=True)
-    fields = (join(g) if isinstance(g[0], tuple) else np.concatenate(g) for g in groups)
-    return type(batches[0])(*fields)
 
 
 @dataclass(frozen=True)
@@ -45,17 +41,22 @@ class Batch:
         cls, box: np.ndarray, objective: Objective, held: np.ndarray, datasets: np.ndarray
     ) -> "Batch":
         """One problem for each of `datasets`, all with the same coordinates `held`."""
-        return cls(
-            objective, box[0], box[1], datasets, np.broadcast_to(held, (len(datasets), len(held)))
-        )
+        held = np.broadcast_to(held, (len(datasets), len(held)))
+        return cls(objective, box[0], box[1], datasets, held)
 
-    def __getitem__(self, index: Any) -> "Batch":
+    def __getitem__(self, index: Selection) -> "Batch":
         return Batch(self.objective, self.lower, self.upper, self.datasets[index], self.held[index])
 
     def holding(self, more: np.ndarray) -> "Batch":
         return replace(self, held=self.held | more)
 
-    def at(self, x: np.ndarray, kind: str = "hessian", basis: np.ndarray | None = None) -> Point:
+    def margin(self, x: np.ndarray) -> np.ndarray:
+        """Each coordinate's distance to its nearer bound."""
+        return np.minimum(x - self.lower, self.upper - x)
+
+    def at(
+        self, x: np.ndarray, kind: Kind = Kind.HESSIAN, basis: np.ndarray | None = None
+    ) -> Point:
         """The objective at `x`. The value is -inf wherever it or a needed derivative is not finite.
 
         A value of +inf is kept, as evidence that there is no maximum.
@@ -70,9 +71,8 @@ class Batch:
             if matrix.size:
                 matrix = np.where(self.held[:, None] | self.held[:, :, None], 0.0, matrix)
         usable = np.isfinite(gradient).all(1) & np.isfinite(matrix).all((1, 2))
-        value = np.where(
-            (usable & ~np.isnan(point.value)) | (point.value == np.inf), point.value, -np.inf
-        )
+        is_kept = (usable & ~np.isnan(point.value)) | (point.value == np.inf)
+        value = np.where(is_kept, point.value, -np.inf)
         if not usable.all():
             gradient = np.where(usable[:, None], gradient, 0.0)
             matrix = np.where(usable[:, None, None], matrix, 0.0)
@@ -80,10 +80,10 @@ class Batch:
 
     def values(self, x: np.ndarray) -> np.ndarray:
         """The value alone; -inf outside the bounds."""
-        inside = ((self.lower <= x) & (x <= self.upper)).all(1)
+        inside = np.all((self.lower <= x) & (x <= self.upper), axis=1)
         values = np.full(len(x), -np.inf)
         if inside.any():
-            values[inside] = self[inside].at(x[inside], "gradient").value
+            values[inside] = self[inside].at(x[inside], Kind.GRADIENT).value
         return values
 
 
@@ -99,7 +99,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    tol: float = 1e-10
+    tol: float = tols.CONVERGED
     max_iter: int = 500
     polish: bool = True  # go on past `tol` while each step doubles the correct digits
     observe: Callable[[np.ndarray, float, float, str, int | None], None] | None = None

@@ -1,15 +1,17 @@
 """Lookups by index. JAX clamps an index that is out of range and says nothing."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.trace.program import Op, Program, edit_everywhere
+from mlejax.arrays import Array, Shape
+from mlejax.trace import jax_internals
+from mlejax.trace.jax_internals import Params, wraps_negatives
+from mlejax.trace.program import Op, Program, Scalar, edit_everywhere
 
 _REARRANGING = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
 _LOOKUPS = ("gather", "dynamic_slice", "own_row_lookup", "scatter-add", "scatter")
@@ -24,7 +26,6 @@ class Index(NamedTuple):
 
 def indices(program: Program) -> Iterator[Index]:
     """Every index that does not depend on the parameters."""
-    moving = program.downstream(program.inputs[:1])
     for owner, op in program.all_ops():
         if not _is_lookup(op):
             continue
@@ -33,13 +34,13 @@ def indices(program: Program) -> Iterator[Index]:
             if owner is not program:
                 if origin not in owner.literals or not 0 <= owner.literals[origin] + offset < size:
                     yield Index(op, None, 0, size)
-            elif slot not in moving:
+            elif slot not in program.moving:
                 is_known = origin in program.inputs or origin in program.literals
                 if not _counts_up(program, origin, offset, size):
                     yield Index(op, origin if is_known else None, offset, size)
 
 
-def index_range(index: Index, values: Mapping[int, Any]) -> tuple[float, float] | None:
+def index_range(index: Index, values: Mapping[int, Array | Scalar]) -> tuple[float, float] | None:
     """The least and greatest value of `index`, if it is known without running the program."""
     if index.slot is None or isinstance(values[index.slot], jax.core.Tracer):
         return None
@@ -50,26 +51,21 @@ def index_range(index: Index, values: Mapping[int, Any]) -> tuple[float, float] 
 def strict(program: Program) -> Program:
     """`program`, changed so that using an index that is out of range spoils the result."""
     data = program.downstream(program.inputs[1:])
-    ops = [
-        op._replace(name="copy", apply=jnp.asarray, params={}, inputs=op.inputs[1:2])
-        if wraps_negatives(program, op) and op.inputs[1] in data
-        else op
-        for op in program.ops
-    ]
 
-    def spoiling(inner: Program) -> Program:
-        edited = [
-            op._replace(apply=partial(_spoiled, op), params={**op.params, "strict": True})
-            if _is_lookup(op)
-            else op
-            for op in inner.ops
-        ]
-        return replace(inner, ops=tuple(edited))
+    def unwrapped(op: Op) -> Op:
+        if wraps_negatives(op, program.producers, program.literals) and op.inputs[1] in data:
+            return op._replace(name="copy", apply=jnp.asarray, params={}, inputs=op.inputs[1:2])
+        return op
 
-    return edit_everywhere(replace(program, ops=tuple(ops)), spoiling)
+    def spoiling(op: Op) -> Op:
+        if not _is_lookup(op):
+            return op
+        return op._replace(apply=partial(_spoiled, op), params={**op.params, "strict": True})
+
+    return edit_everywhere(program.edited(unwrapped), lambda inner: inner.edited(spoiling))
 
 
-def with_own_row_lookups(program: Program, values: Mapping[int, Any]) -> Program:
+def with_own_row_lookups(program: Program, values: Mapping[int, Array]) -> Program:
     """Rewrite ``table[arange(n), index]``, which looks as if it could reach any row."""
 
     def numbers_rows(slot: int, count: int) -> bool:
@@ -90,8 +86,7 @@ def with_own_row_lookups(program: Program, values: Mapping[int, Any]) -> Program
         inputs = (op.inputs[0], column)
         return op._replace(name="own_row_lookup", apply=_pick, params={}, inputs=inputs)
 
-    changed = replace(program, ops=tuple(map(rewritten, program.ops)))
-    return changed.section(program.inputs, program.outputs)
+    return program.edited(rewritten).section(program.inputs, program.outputs)
 
 
 def _pick(table: jax.Array, index: jax.Array) -> jax.Array:
@@ -100,14 +95,10 @@ def _pick(table: jax.Array, index: jax.Array) -> jax.Array:
 
 def _is_lookup(op: Op) -> bool:
     """A lookup for which the user has not said what an index out of range should give."""
-    fill = op.params.get("fill_value")
-    # Unless told otherwise, `take` fills with NaN or the most negative integer.
-    has_fill = fill is not None and fill > np.iinfo(np.int64).min
-    is_clipped = op.params.get("mode") == jax.lax.GatherScatterMode.CLIP
-    return op.name in _LOOKUPS and not has_fill and not is_clipped
+    return op.name in _LOOKUPS and not jax_internals.handles_out_of_range(op.params)
 
 
-def _sizes(name: str, table: tuple[int, ...], params: Mapping[str, Any]) -> list[int]:
+def _sizes(name: str, table: Shape, params: Params) -> list[int]:
     """How many values each component of the index may take."""
     if name == "own_row_lookup":
         return [table[1]]
@@ -131,7 +122,7 @@ def origin_of(program: Program, slot: int) -> tuple[int, float]:
     while op := program.producers.get(slot):
         if op.name in _REARRANGING:
             slot = op.inputs[0]
-        elif wraps_negatives(program, op):
+        elif wraps_negatives(op, program.producers, program.literals):
             slot = op.inputs[1]
         elif op.name in ("add", "sub") and op.inputs[1] in program.literals:
             offset += (1 if op.name == "add" else -1) * program.literals[op.inputs[1]]
@@ -148,18 +139,9 @@ def _counts_up(program: Program, slot: int, offset: float, size: int) -> bool:
     return 0 <= offset <= size - program.types[slot].shape[op.params["dimension"]]
 
 
-def wraps_negatives(program: Program, op: Op) -> bool:
-    """Whether `op` is the ``where(i < 0, i + size, i)`` that JAX puts before a lookup."""
-    if op.name != "select_n" or program.types[op.outputs[0]].dtype.kind != "i":
-        return False
-    test, wrapped = (program.producers.get(op.inputs[i]) for i in (0, -1))
-    if test is None or wrapped is None or (test.name, wrapped.name) != ("lt", "add"):
-        return False
-    is_sign_test = program.literals.get(test.inputs[1]) == 0
-    return is_sign_test and test.inputs[0] == wrapped.inputs[0] == op.inputs[1]
-
-
-def _spoiled(op: Op, table: Any, *rest: Any, strict: bool, **params: Any) -> jax.Array:
+def _spoiled(
+    op: Op, table: jax.Array, *rest: jax.Array, strict: bool, **params: object
+) -> jax.Array:
     result = op.apply(table, *rest, **params)
     if not (sizes := _sizes(op.name, table.shape, params)):
         return result
@@ -171,7 +153,7 @@ def _spoiled(op: Op, table: Any, *rest: Any, strict: bool, **params: Any) -> jax
     if op.name.startswith("scatter"):  # segment_sum documents that negative ids are dropped
         outside = too_high.any()
     elif op.name == "gather":
-        outside = jnp.expand_dims(outside, params["dimension_numbers"].offset_dims)
+        outside = jnp.expand_dims(outside, op.params["dimension_numbers"].offset_dims)
     if result.dtype.kind != "f":
         return jnp.where(outside, ~result, result)
     # What `take` has already filled with NaN must change too.

@@ -11,9 +11,10 @@ from mlejax.errors import InputError
 from mlejax.trace.capture import Capture
 from mlejax.trace.channels import with_earliest_inputs
 from mlejax.trace.indices import strict, with_own_row_lookups
+from mlejax.trace.jax_internals import CUSTOM_RULES, called_jaxpr, calls_user_code
 from mlejax.trace.mistakes import Mean, mean_in
 from mlejax.trace.narrow import with_narrow_comparisons
-from mlejax.trace.program import CUSTOM_RULES, Program, calls_user_code
+from mlejax.trace.program import Program
 from mlejax.trace.rows import NoProof, RowForm, prove_rows
 from mlejax.trace.substitutes import with_substitutes
 from mlejax.trace.switches import has_switches
@@ -96,7 +97,7 @@ class Likelihood:
 @lru_cache(64)
 def _traits(program: Program) -> tuple[bool, bool, bool]:
     ops = [op for _, op in program.all_ops()]
-    rules = (op.params["call_jaxpr"] for op in ops if op.name in CUSTOM_RULES)
+    rules = (called_jaxpr(op.params) for op in ops if op.name in CUSTOM_RULES)
     return (
         any(map(calls_user_code, rules)),
         has_switches(program),

@@ -65,7 +65,7 @@ class _Linear:
 
     def _scaling(self, op: Op) -> int | None:
         """The power of the factor that `op` applies; None if that depends on the parameters."""
-        first, last = op.inputs
+        last = op.inputs[1]
         if op.name == "div":
             return None if last in self.smooth else -self.power(last)
         factors = [slot for slot in op.inputs if slot not in self.smooth]

@@ -4,7 +4,7 @@ Values live in numbered slots. Nested `jit` calls are inlined, captured arrays b
 inputs, and repeated operations are merged.
 """
 
-import os
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -13,43 +13,53 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend import core
+from jax.typing import ArrayLike
 
-_INLINED = {"jit": "jaxpr", "pjit": "jaxpr", "closed_call": "call_jaxpr", "core_call": "call_jaxpr"}
-CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
-_HIGHER_ORDER = ("_custom_root ", "_odeint_wrapper ", "_piecewise ")
-_UFUNC_METHODS = "ufunc_api.py"  # the file of `accumulate` and the rest, for `jnp.frompyfunc` too
-LIBRARY_FOLDERS = tuple(
-    os.path.dirname(path) + os.sep for path in (jax.__file__, os.path.dirname(__file__))
+from mlejax.arrays import Array, Shape
+from mlejax.trace import jax_internals
+from mlejax.trace.jax_internals import (
+    CONTROL_FLOW,
+    CUSTOM_RULES,
+    Jaxpr,
+    Params,
+    bodies,
+    called_jaxpr,
+    function_source,
+    is_library,
+    type_of,
 )
+
+Scalar = np.number | np.bool_
+Apply = Callable[..., Any]  # (*operands, **params) -> one result, or a list of them
 
 
 class Type(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: Any
+    shape: Shape
+    dtype: np.dtype
 
     def abstract(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
 
+Typed = Type | Array | jax.ShapeDtypeStruct  # whatever has a shape and a dtype
+
+
 class Op(NamedTuple):
     name: str
-    apply: Callable[..., Any]  # (*operands, **params) -> one result, or a list of them
-    params: Mapping[str, Any]
+    apply: Apply
+    params: Params
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    traceback: Any = None
+    origin: core.JaxprEqn | None = None  # the equation that says where the user wrote it
     has_effects: bool = False
 
-    def run(self, *operands: Any) -> Sequence[Any]:
+    def run(self, *operands: ArrayLike) -> Sequence[jax.Array]:
         result = self.apply(*operands, **self.params)
         return result if isinstance(result, list | tuple) else [result]
 
     def location(self) -> str:
         """The user's line that made this operation, as `` (file, line n)``."""
-        for frame in self.traceback.frames if self.traceback else ():
-            if not frame.file_name.startswith(LIBRARY_FOLDERS):
-                return f" ({os.path.basename(frame.file_name)}, line {frame.line_num})"
-        return ""
+        return jax_internals.user_line(self.origin) if self.origin else ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +68,10 @@ class Program:
     ops: tuple[Op, ...]
     outputs: tuple[int, ...]
     types: Mapping[int, Type]
-    literals: Mapping[int, Any]
+    literals: Mapping[int, Scalar]
 
-    def __call__(self, *arguments: Any) -> list[Any]:
-        values = {**self.literals, **dict(zip(self.inputs, arguments, strict=True))}
+    def __call__(self, *arguments: ArrayLike) -> list[jax.Array]:
+        values: dict[int, Any] = {**self.literals, **dict(zip(self.inputs, arguments, strict=True))}
         for op in self.ops:
             values.update(zip(op.outputs, op.run(*(values[i] for i in op.inputs)), strict=True))
         return [values[slot] for slot in self.outputs]
@@ -69,6 +79,17 @@ class Program:
     @cached_property
     def producers(self) -> dict[int, Op]:
         return {slot: op for op in self.ops for slot in op.outputs}
+
+    @cached_property
+    def moving(self) -> set[int]:
+        """The slots that depend on the first input, which holds the parameters."""
+        return self.downstream(self.inputs[:1])
+
+    def size(self, slot: int) -> int:
+        return math.prod(self.types[slot].shape)
+
+    def edited(self, edit: Callable[[Op], Op]) -> "Program":
+        return replace(self, ops=tuple(map(edit, self.ops)))
 
     @cached_property
     def key(self) -> tuple[Hashable, ...]:
@@ -117,7 +138,7 @@ class Program:
         """Every operation with its program, those inside loops and branches included."""
         for op in self.ops:
             yield self, op
-            for body in bodies(op):
+            for body in bodies(op.params):
                 yield from flatten(body)[0].all_ops()
 
 
@@ -127,30 +148,29 @@ class Builder:
 
     ops: list[Op] = field(default_factory=list)
     types: dict[int, Type] = field(default_factory=dict)
-    literals: dict[int, Any] = field(default_factory=dict)
-    captured: dict[int, Any] = field(default_factory=dict)
-    seen: dict[Hashable, Any] = field(default_factory=dict)
+    literals: dict[int, Scalar] = field(default_factory=dict)
+    captured: dict[int, Array] = field(default_factory=dict)
+    seen: dict[Hashable, tuple[int, ...]] = field(default_factory=dict)
 
     @classmethod
     def extending(cls, program: Program) -> "Builder":
         return cls(list(program.ops), dict(program.types), dict(program.literals))
 
-    def slot(self, value: Any) -> int:
+    def slot(self, value: Typed) -> int:
         self.types[len(self.types)] = Type(tuple(value.shape), value.dtype)
         return len(self.types) - 1
 
-    def constant(self, value: Any, aval: Any) -> int:
+    def constant(self, value: ArrayLike, aval: Typed) -> int:
         """A literal for a plain scalar; a new input for anything else."""
         is_literal = aval.shape == () and not isinstance(value, jax.Array)
-        if is_literal:
-            value = np.asarray(value, aval.dtype)[()]
-        key = _frozen(value) if is_literal else id(value)
+        own: Any = np.asarray(value, aval.dtype)[()] if is_literal else value
+        key = _frozen(own) if is_literal else id(own)
         if key not in self.seen:
-            self.seen[key] = self.slot(aval)
-            (self.literals if is_literal else self.captured)[self.seen[key]] = value
-        return self.seen[key]
+            self.seen[key] = (self.slot(aval),)
+            (self.literals if is_literal else self.captured)[self.seen[key][0]] = own
+        return self.seen[key][0]
 
-    def add(self, op: Op, results: Iterable[Any]) -> tuple[int, ...]:
+    def add(self, op: Op, results: Iterable[Typed]) -> tuple[int, ...]:
         """Append `op`, giving it output slots typed like `results`, unless it is there."""
         key = object() if op.has_effects else (op.name, op.inputs, _frozen_params(op))
         if key not in self.seen:
@@ -159,32 +179,35 @@ class Builder:
         return self.seen[key]
 
     def inline(
-        self, closed: Any, inputs: Sequence[int], inlined: Mapping[str, str], caller: Any = None
+        self, closed: Jaxpr, inputs: Sequence[int], keep_rules: bool, caller: core.JaxprEqn | None
     ) -> list[int]:
-        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        jaxpr, consts = jax_internals.opened(closed)
         slots = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, value in zip(jaxpr.constvars, consts, strict=True):
-            slots[var] = self.constant(value, var.aval)
+            slots[var] = self.constant(value, type_of(var))
 
-        def read(var: Any) -> int:
-            return self.constant(var.val, var.aval) if isinstance(var, core.Literal) else slots[var]
+        def read(var: core.Var | core.Literal) -> int:
+            if isinstance(var, core.Literal):
+                return self.constant(var.val, type_of(var))
+            return slots[var]
 
         for eqn in jaxpr.eqns:
             name, operands = eqn.primitive.name, tuple(map(read, eqn.invars))
             # JAX caches its own functions' bodies, so only the call site is this user's.
-            traceback = caller or eqn.source_info.traceback
+            origin = caller or eqn
             results: Sequence[int]
-            if name in inlined and not _is_substituted(eqn):
-                body = eqn.params[inlined[name]]
-                results = self.inline(body, operands, inlined, is_library(body) and traceback)
+            if jax_internals.is_plain_call(eqn) or (name in CUSTOM_RULES and not keep_rules):
+                body = called_jaxpr(eqn.params)
+                call_site = origin if is_library(body) else None
+                results = self.inline(body, operands, keep_rules, call_site)
             elif name == "convert_element_type" and (
                 eqn.params["new_dtype"] == self.types[operands[0]].dtype
             ):
                 results = operands
             else:
-                apply = partial(_bind, eqn.primitive)
-                op = Op(name, apply, eqn.params, operands, (), traceback, bool(eqn.effects))
-                results = self.add(op, (var.aval for var in eqn.outvars))
+                apply = partial(jax_internals.bind, eqn.primitive)
+                op = Op(name, apply, eqn.params, operands, (), origin, bool(eqn.effects))
+                results = self.add(op, map(type_of, eqn.outvars))
             slots.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
@@ -193,30 +216,21 @@ class Builder:
         return whole.section(inputs, outputs)
 
 
-def flatten(closed: Any, keep_rules: bool = True) -> tuple[Program, list[Any]]:
+def flatten(closed: Jaxpr, keep_rules: bool = True) -> tuple[Program, list[Array]]:
     """A jaxpr as a program, and the captured arrays, which are the program's last inputs.
 
     A program that will not be differentiated again can drop custom derivative rules.
     """
     builder = Builder()
-    inputs = [builder.slot(var.aval) for var in getattr(closed, "jaxpr", closed).invars]
-    inlined = _INLINED if keep_rules else _INLINED | dict.fromkeys(CUSTOM_RULES, "call_jaxpr")
-    outputs = builder.inline(closed, inputs, inlined)
+    inputs = [builder.slot(type_of(var)) for var in jax_internals.opened(closed)[0].invars]
+    outputs = builder.inline(closed, inputs, keep_rules, None)
     return builder.program([*inputs, *builder.captured], outputs), list(builder.captured.values())
-
-
-def bodies(op: Any) -> list[Any]:
-    """The jaxprs inside an operation or an equation."""
-    found: list[Any] = []
-    for value in op.params.values():
-        found.extend(filter(_is_jaxpr, value if isinstance(value, tuple) else (value,)))
-    return found
 
 
 def edit_everywhere(program: Program, edit: Callable[[Program], Program]) -> Program:
     """Apply `edit` to `program` and to the bodies of its loops and branches."""
 
-    def edited(value: Any) -> Any:
+    def edited(value: object) -> object:
         if type(value) is tuple:
             return tuple(map(edited, value))
         if not isinstance(value, core.ClosedJaxpr):
@@ -226,56 +240,30 @@ def edit_everywhere(program: Program, edit: Callable[[Program], Program]) -> Pro
         new = jax.make_jaxpr(lambda *operands: inner(*operands, *captured))(*value.in_avals)
         return value if new.consts else new  # a body cannot take on new constants
 
-    ops = [
-        op._replace(params={name: edited(value) for name, value in op.params.items()})
-        if op.name in ("scan", "while", "cond")
-        else op
-        for op in program.ops
-    ]
-    return edit(replace(program, ops=tuple(ops)))
+    def with_edited_bodies(op: Op) -> Op:
+        if op.name not in CONTROL_FLOW:
+            return op
+        return op._replace(params={name: edited(value) for name, value in op.params.items()})
 
-
-def is_library(jaxpr: Any) -> bool:
-    """Whether `jaxpr` was traced from a function of JAX or mlejax, which has no user state."""
-    source = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
-    return source.partition(" at ")[2].startswith(LIBRARY_FOLDERS)
-
-
-def calls_user_code(jaxpr: Any) -> bool:
-    """Whether `jaxpr` is a function of the user's, or one of JAX's that was handed such."""
-    source = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info or ""
-    return not is_library(jaxpr) or source.startswith(_HIGHER_ORDER) or _UFUNC_METHODS in source
-
-
-def _is_substituted(eqn: Any) -> bool:
-    """Whether `eqn` calls a function of JAX's that `substitutes` needs to find in one piece."""
-    return eqn.params.get("name") == "_betaln" and is_library(eqn.params["jaxpr"])
-
-
-def _bind(primitive: Any, /, *operands: Any, **params: Any) -> Any:
-    return primitive.bind(*operands, **primitive.get_bind_params(params))
-
-
-def _is_jaxpr(value: Any) -> bool:
-    return isinstance(value, core.ClosedJaxpr | core.Jaxpr)
+    return edit(program.edited(with_edited_bodies))
 
 
 def _frozen_params(op: Op) -> Hashable:
     if op.name in CUSTOM_RULES:
         # The rule is a new object at every trace; the function it belongs to stands for it.
-        body = op.params["call_jaxpr"]
-        return getattr(body, "jaxpr", body).debug_info.func_src_info, _frozen(body)
+        body = called_jaxpr(op.params)
+        return function_source(body), _frozen(body)
     return tuple(map(_frozen, op.params.values()))
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: object) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_frozen, value))
     if isinstance(value, np.generic | np.ndarray | jax.Array):
         return value.dtype, value.shape, np.asarray(value).tobytes()
     if isinstance(value, Program):
         return value.key
-    if _is_jaxpr(value):
+    if isinstance(value, Jaxpr):
         program, captured = flatten(value)
         return program.key, _frozen(captured)
     return value if isinstance(value, Hashable) else object()

@@ -7,17 +7,19 @@ needed whole, and no parameter has rows.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from mlejax.trace.program import Op, Program, Type, flatten, is_library
+from mlejax.arrays import Array
+from mlejax.trace.jax_internals import called_jaxpr, function_source, is_library
+from mlejax.trace.program import Op, Program, Type, flatten
 from mlejax.trace.row_rules import RULES, one_row
 from mlejax.trace.terms import Terms
 
 _DERIVATIVE_ORDERS = 2
+Arrays = Sequence[jax.Array]
 
 
 class NoProof(Exception):
@@ -39,14 +41,20 @@ class RowForm:
     @property
     def moving_inputs(self) -> set[int]:
         """The slots of the row inputs that depend on the parameters."""
-        moving = self.before_rows.downstream(self.before_rows.inputs[:1])
-        return moving.intersection(self.row.inputs[: self.row_inputs])
+        return self.before_rows.moving.intersection(self.row.inputs[: self.row_inputs])
 
-    def row_terms(self, row_inputs: Sequence[Any], values: Sequence[Any]) -> jax.Array:
-        """The terms of one row, whose `values` come without their row axis."""
-        shapes = [self.row.types[slot].shape for slot in self.row.inputs[self.row_inputs :]]
-        results = self.row(*row_inputs, *map(jnp.reshape, values, shapes))
-        return jnp.concatenate([jnp.ravel(result) for result in results])
+    @property
+    def column_slots(self) -> tuple[int, ...]:
+        return self.row.inputs[self.row_inputs :]
+
+    def shaped(self, values: Sequence[Array]) -> list[jax.Array]:
+        """One row of each column, with its row axis put back."""
+        return list(map(jnp.reshape, values, [self.row.types[s].shape for s in self.column_slots]))
+
+    def row_term(self, row_inputs: Sequence[Array], values: Sequence[Array]) -> jax.Array:
+        """The total of one row's terms."""
+        results = self.row(*row_inputs, *self.shaped(values))
+        return jnp.concatenate([jnp.ravel(result) for result in results]).sum()
 
 
 def prove_rows(terms: Terms) -> RowForm:
@@ -104,7 +112,7 @@ def _single_row(
             ]
             new, sources = _custom_rule(op, results, guesses, orders)
         else:
-            new, sources = _passage(program, op, wanted)
+            new, sources = _by_rule(program, op, wanted)
             axes.update(dict.fromkeys(op.outputs, wanted.pop()))
         ops.append(new)
         for slot, axis in zip(op.inputs, sources, strict=True):
@@ -117,15 +125,15 @@ def _single_row(
     return ops[::-1], axes, ordered
 
 
-def _passage(program: Program, op: Op, wanted: set[int]) -> tuple[Op, Sequence[int | None]]:
+def _by_rule(program: Program, op: Op, wanted: set[int]) -> tuple[Op, Sequence[int | None]]:
     if op.name not in RULES:
         raise _obstacle(op, "is not known to keep rows apart")
     shapes = [program.types[slot].shape for slot in op.inputs]
     out = program.types[op.outputs[0]].shape
-    passage = RULES[op.name](op, shapes, out, min(wanted)) if len(wanted) == 1 else None
-    if passage is None:
+    found = RULES[op.name](op, shapes, out, min(wanted)) if len(wanted) == 1 else None
+    if found is None:
         raise _obstacle(op, "mixes rows or depends on their position")
-    sources, changes = passage
+    sources, changes = found
     return op._replace(params={**op.params, **changes}), sources
 
 
@@ -172,7 +180,7 @@ def _custom_rule(
     op: Op, output_axes: list[int | None], guesses: list[int | None], orders: int
 ) -> tuple[Op, Sequence[int | None]]:
     """A function with its own derivative rule, for one row. The rule needs a proof too."""
-    original = op.params["call_jaxpr"]
+    original = called_jaxpr(op.params)
     body, captured = flatten(original)
     if captured:
         raise _obstacle(op, "captures an array")
@@ -184,7 +192,7 @@ def _custom_rule(
     ]
     types = [body.types[slot] for slot in body.inputs]
 
-    def derivative(moving: list[int]) -> Callable[..., list[Any]]:
+    def derivative(moving: list[int]) -> Callable[..., list[jax.Array]]:
         program, constants = _traced_rule(op, types, moving)
         rule, axes = _inner_row(program, output_axes * 2, orders - 1)
         expected = [*sources, *(sources[i] for i in moving), *[None] * len(constants)]
@@ -197,10 +205,10 @@ def _custom_rule(
         floats = [i for i, kind in enumerate(types) if jnp.issubdtype(kind.dtype, jnp.floating)]
         derivative(floats[op.params["num_consts"] :])
 
-    def apply(*operands: Any, body: Program, source: str) -> list[Any]:
-        function = jax.custom_jvp(body.__call__)
+    def apply(*operands: jax.Array, body: Program, source: str) -> Arrays:
+        function: jax.custom_jvp[Arrays] = jax.custom_jvp(body.__call__)
 
-        def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        def rule(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
             moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
             results = derivative(moving)(*primals, *(tangents[i] for i in moving))
             return results[: len(op.outputs)], results[len(op.outputs) :]
@@ -208,17 +216,17 @@ def _custom_rule(
         function.defjvp(rule, symbolic_zeros=True)
         return function(*operands)
 
-    params = {"body": single, "source": original.jaxpr.debug_info.func_src_info}
+    params = {"body": single, "source": function_source(original)}
     return op._replace(name="custom_row", apply=apply, params=params), sources
 
 
-def _traced_rule(op: Op, types: list[Type], moving: list[int]) -> tuple[Program, list[Any]]:
+def _traced_rule(op: Op, types: list[Type], moving: list[int]) -> tuple[Program, list[Array]]:
     """``(*operands, *tangents of the moving ones) -> (*results, *their tangents)``."""
 
-    def forward(*inputs: Any) -> list[Any]:
+    def forward(*inputs: jax.Array) -> list[jax.Array]:
         operands, tangents = inputs[: len(types)], inputs[len(types) :]
 
-        def call(*moved: Any) -> Sequence[Any]:
+        def call(*moved: jax.Array) -> Sequence[jax.Array]:
             given = dict(zip(moving, moved, strict=True))
             return op.run(*(given.get(i, operand) for i, operand in enumerate(operands)))
 

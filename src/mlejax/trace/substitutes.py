@@ -1,17 +1,20 @@
 """Operations that are swapped, before differentiation, for safer forms of the same thing."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mlejax.stats.elementary import log_beta, logaddexp
 from mlejax.stats.gaussian import log_ndtr
 from mlejax.stats.loops import ELEMENTWISE
-from mlejax.trace.program import Op, Program, is_library
+from mlejax.trace.jax_internals import called_jaxpr, function_name, is_library
+from mlejax.trace.program import Op, Program
 
-_BY_NAME: dict[str, Any] = {
+Results = jax.Array | tuple[jax.Array, ...]
+
+_BY_NAME: dict[str, Callable[..., Results]] = {
     "betaln": log_beta,
     "log_ndtr": log_ndtr,
     "logaddexp": logaddexp,
@@ -20,12 +23,12 @@ _BY_NAME: dict[str, Any] = {
 
 
 def with_substitutes(program: Program) -> Program:
-    moving = program.downstream(program.inputs[:1])
+    moving = program.moving
     logs = {op.outputs[0] for op in program.ops if op.name in ("log", "log1p")} & moving
 
     def substitute(op: Op) -> Op:
-        if op.name == "custom_jvp_call" and is_library(body := op.params["call_jaxpr"]):
-            name = body.jaxpr.debug_info.func_src_info.partition(" ")[0]
+        if op.name == "custom_jvp_call" and is_library(body := called_jaxpr(op.params)):
+            name = function_name(body)
             if name in _BY_NAME:
                 return op._replace(name="elementwise", apply=_call, params={"function": name})
         if op.name == "jit":  # from JAX 0.12, betaln has 600 operations and no derivative rule
@@ -36,14 +39,14 @@ def with_substitutes(program: Program) -> Program:
                 return op._replace(apply=_times_log, params={"of_log": True}, inputs=(data, log))
         return op
 
-    return replace(program, ops=tuple(map(substitute, program.ops)))
+    return program.edited(substitute)
 
 
-def _call(*operands: Any, function: str) -> Any:
+def _call(*operands: jax.Array, function: str) -> Results:
     return _BY_NAME[function](*operands)
 
 
-def _times_log(data: Any, log: Any, of_log: bool) -> Any:
+def _times_log(data: jax.Array, log: jax.Array, of_log: bool) -> jax.Array:
     """``y * log(p)`` is zero for y = 0 even when p has rounded to 0, as it was just before.
 
     Otherwise a probability that saturates would look like the edge of the support.

@@ -9,9 +9,10 @@ import numpy as np
 
 from mlejax.data.codes import Usage
 from mlejax.trace.capture import Capture
+from mlejax.trace.jax_internals import Jaxpr, bodies
 from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.narrow import COMPARISONS, REARRANGING
-from mlejax.trace.program import Op, Program, bodies, flatten
+from mlejax.trace.program import Op, Program, flatten
 from mlejax.trace.row_rules import ELEMENTWISE
 
 _LOOKUPS = ("gather", "dynamic_slice", "dynamic_update_slice", "own_row_lookup")
@@ -85,7 +86,7 @@ def _follow(
             continue
         if op.name in COMPARISONS:
             _note_comparison(program, op, operands, ranges, uses)
-        elif inner := bodies(op) if not op.name.startswith("scatter") else ():
+        elif inner := bodies(op.params) if not op.name.startswith("scatter") else ():
             for body in inner:
                 for slot, codes in zip(op.outputs, _inside(body, op, operands, uses), strict=False):
                     held[slot] |= codes
@@ -95,7 +96,7 @@ def _follow(
     return [held[slot] for slot in program.outputs]
 
 
-def _inside(body: object, op: Op, operands: list[set[_Codes]], uses: _Uses) -> list[set[_Codes]]:
+def _inside(body: Jaxpr, op: Op, operands: list[set[_Codes]], uses: _Uses) -> list[set[_Codes]]:
     inner, captured = flatten(body)
     inputs = inner.inputs[: len(inner.inputs) - len(captured)]
     given = dict(zip(reversed(inputs), reversed(operands), strict=False))

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlejax.arrays import Array, aligned_empty
-from mlejax.compile.cache import Style, compiler_options, kernel, signature
+from mlejax.compile.cache import Style, kernel, signature
+from mlejax.compile.derivatives import Kind
 from mlejax.compile.kernels import Kernels
+from mlejax.compile.xla import compiler_options
 from mlejax.fitting.options import Options
 from mlejax.objective.interface import Objective
 from mlejax.objective.lanes import LaneForm, Lanes
@@ -145,7 +147,9 @@ class LaneObjective(Objective):
         absorb_zeros: bool,
     ) -> np.ndarray:
         is_plain = (
-            kind in ("gradient", "hessian") and basis is None and absorb_zeros == self.absorbs_zeros
+            kind in (Kind.GRADIENT, Kind.HESSIAN)
+            and basis is None
+            and absorb_zeros == self.absorbs_zeros
         )
         lanes = self._few_lanes
         room = self.chunk if self.form.platform == "cpu" else lanes
@@ -167,7 +171,7 @@ class LaneObjective(Objective):
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
         data = self.supply(np.array([dataset]), 1)
-        terms = np.asarray(self._kernels("terms", False, x[None], None, data))[0]
+        terms = np.asarray(self._kernels(Kind.TERMS, False, x[None], None, data))[0]
         if data.weights is not None:
             terms = np.where(np.asarray(data.weights)[0, -len(terms) :] > 0, terms, -1.0)
         yield terms

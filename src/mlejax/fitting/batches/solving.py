@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from mlejax.compile.derivatives import Kind
 from mlejax.diagnose.roughness import looks_rough
 from mlejax.diagnose.verdict import Context
 from mlejax.fitting.batches.compiled import Chunk, LaneObjective, table_of
@@ -148,7 +149,7 @@ class _Work:
             now < _DEEP * before
         )
         x = np.where(is_deep, x + (origin - x) * _DEEP, x)
-        point = finite_start(problems, x, "hessian", np.random.default_rng(self.options.seed))
+        point = finite_start(problems, x, Kind.HESSIAN, np.random.default_rng(self.options.seed))
         origin = np.where(is_near[:, None], origin, point.x)
         good = point.value > -np.inf
         tally.reject(chosen[~good])
