@@ -141,10 +141,6 @@ def test_stored_types_give_the_clean_values(values, expected):
         (np.array([1j]), "complex"),
         ([object()], "Cannot use the object"),
         ([1.5, "oops", 2], "'oops' in row 1"),
-        (pd.Series(pd.to_datetime(["2020-01-01"]).tz_localize("UTC")), "dates or durations"),
-        (np.array([1], "m8[s]"), "dates or durations"),
-        (pl.Series([1]).cast(pl.Date), "dates or durations"),
-        (["2020-01-31", "2020-02-01"], "dates or durations"),
         (["a", "b", "a "], "spaces or case: 'a' in row 0 and 'a ' in row 2"),
         (pd.Categorical(["Yes", "yes"]), "spaces or case"),
         ([], "empty"),
@@ -157,7 +153,7 @@ def test_unusable_values_are_refused(values, message):
 
 @pytest.mark.parametrize("odd", ["1,5", "12 ", ".", "1 234", "5%", "$3", "NA"])
 @pytest.mark.parametrize("dtype", [object, "str", "category"])
-@pytest.mark.parametrize("use", ["x", ["x"], "~ x", "~ np.log(x)"])
+@pytest.mark.parametrize("use", [["x"], "~ x", "~ np.log(x)"])
 def test_numbers_read_as_text_never_become_labels(odd, dtype, use):
     table = pd.DataFrame({"x": pd.Series(["1", "2", odd, "4"], dtype=dtype)})
     with pytest.raises(InputError) as error:

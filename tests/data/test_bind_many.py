@@ -63,7 +63,7 @@ def test_equal_groups_are_stacked_with_one_formula_for_all():
 
 def test_grouped_rows_are_not_copied():
     y = np.arange(6.0)
-    assert np.shares_memory(bound(by=np.repeat([1, 2], 3), y=y).arguments["y"], y)
+    assert np.shares_memory(bound(by=np.repeat([1, 2], 3), y=y).stacked.arguments["y"], y)
 
 
 def test_several_keys_sort_by_value():
@@ -97,7 +97,7 @@ def test_bad_weights_flag_only_their_dataset():
     assert list(datasets.bad) == [False, True, True, True, True]
     for i, word in enumerate(["zero", "negative", "whole", "missing"], 1):
         assert word in why_bad(datasets, i)
-    assert bound(y=np.ones((5, 2)), freq_weights=shared([1, 2])).weights.strides == (0, 8)
+    assert bound(y=np.ones((5, 2)), freq_weights=shared([1, 2])).stacked.weights.strides == (0, 8)
 
 
 def test_dropping_makes_stacked_data_ragged():
@@ -112,7 +112,10 @@ def test_rows_beside_a_shared_design_are_omitted_in_place():
     samples = pd.DataFrame({"g": ["a", "b", "b"]})
     y = np.array([[1, 2, NAN], [NAN, 5, 6], [NAN] * 3])
     datasets = bound(shared(samples), X="~ g", y=y, missing="drop")
-    assert datasets.stacked.shared == {"X"} and datasets.columns["X"] == ("Intercept", "g[T.b]")
+    assert datasets.stacked.shared == {"X"} and datasets.stacked.columns["X"] == (
+        "Intercept",
+        "g[T.b]",
+    )
     assert_array_equal(datasets.omitted, np.isnan(y))
     assert_array_equal(datasets.stacked.arguments["y"][:2], [[1, 2, 2], [5, 5, 6]])
     assert each(datasets, "X") == [[[1, 0], [1, 1]], [[1, 1], [1, 1]], []]
@@ -120,7 +123,9 @@ def test_rows_beside_a_shared_design_are_omitted_in_place():
 
 
 def test_a_shared_frame_has_labels_and_stacked_columns_make_designs():
-    assert bound(y=np.ones((2, 1)), X=shared(pd.DataFrame({"a": [1]}))).columns == {"X": ("a",)}
+    assert bound(y=np.ones((2, 1)), X=shared(pd.DataFrame({"a": [1]}))).stacked.columns == {
+        "X": ("a",)
+    }
     x = np.arange(6.0).reshape(2, 3)
     datasets = bound({"x": x, "z": -x}, X="~ x", Z=["x", "z"])
     assert_array_equal(datasets.stacked.arguments["X"], np.dstack([np.ones((2, 3)), x]))

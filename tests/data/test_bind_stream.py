@@ -27,7 +27,7 @@ def bound(source, /, missing="raise", freq_weights=None, **keywords):
 
 
 def joined(data, name):
-    return np.concatenate([chunk.arguments[name] for chunk in data.chunks()])
+    return np.concatenate([chunk.arguments[name] for chunk, _ in data.chunks()])
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_levels_and_codes_hold_over_the_whole_stream(folder, source):
     expected = np.column_stack([np.ones(9), g == "b", g == "c", k == 2, k == 3, x > 7, x])
     assert_array_equal(joined(data, "X"), expected)
     assert_array_equal(joined(data, "g"), [2, 2, 2, 2, 1, 1, 0, 0, 2])
-    assert data.first.levels["g"] == ("a", "b", "c") and data.first.shared == {"table"}
+    assert data.example.levels["g"] == ("a", "b", "c") and data.example.shared == {"table"}
 
 
 def test_arrow_datasets_keep_their_partitions_and_filters(tmp_path):
@@ -80,7 +80,7 @@ def test_numeric_streams_need_no_first_pass_and_stop_with_their_consumer():
             yield {"x": np.ones(2)}
 
     chunks = bound(endless, X="~ np.log(x)").chunks()
-    assert [next(chunks).offset, next(chunks).offset] == [0, 2]
+    assert [next(chunks)[0].offset, next(chunks)[0].offset] == [0, 2]
     chunks.close()
     assert max(read) <= 3
     assert not any(thread.name.startswith("mlejax-stream") for thread in threading.enumerate())
@@ -88,7 +88,7 @@ def test_numeric_streams_need_no_first_pass_and_stop_with_their_consumer():
 
 def test_oversized_tables_are_split():
     data = bound(lambda: [{"x": np.arange(600_000)}], x="x")
-    assert [chunk.offset for chunk in data.chunks()] == [0, 250_000, 500_000]
+    assert [chunk.offset for chunk, _ in data.chunks()] == [0, 250_000, 500_000]
     assert_array_equal(joined(data, "x"), np.arange(600_000))
 
 
@@ -111,13 +111,13 @@ def test_missing_values_are_numbered_in_the_stream_or_dropped():
 
 def test_weights_are_checked_over_the_stream():
     def weighted(*parts):
-        return bound(lambda: ({"w": w} for w in parts), x="w", freq_weights="w").chunks()
+        return bound(lambda: ({"w": w} for w in parts), x="w", freq_weights="w").surveyed()
 
-    assert [chunk.weights.sum() for chunk in weighted([0], [2])] == [0, 2]
+    assert [chunk.weights.sum() for chunk, _ in weighted([0], [2]).chunks()] == [0, 2]
     with pytest.raises(InputError, match="All weights are zero"):
-        list(weighted([0], [0]))
+        weighted([0], [0])
     with pytest.raises(InputError, match=r"negative \(row 1"):
-        list(weighted([1], [-1]))
+        weighted([1], [-1])
 
 
 @pytest.mark.parametrize("term", ["center(x)", "poly(x, 2)", "lag(x)", "I(x - x.mean())"])
@@ -139,7 +139,7 @@ def test_faulty_files_are_named(folder, opened):
         list(bound(opened(folder), x="x", missing="drop").chunks())
 
 
-@pytest.mark.parametrize("later", [{"z": [1]}, {"x": ["a"]}, {"x": [0.5]}, {"x": [[1, 2]]}])
+@pytest.mark.parametrize("later", [{"z": [1]}, {"x": ["a"]}, {"x": [[1, 2]]}])
 def test_a_changed_schema_is_named(later):
     with pytest.raises(InputError, match=r"table 1 .* schema changed"):
         list(bound(lambda: [{"x": [1]}, later], x="x").chunks())

@@ -80,7 +80,7 @@ def test_likelihood_ratio_says_that_it_ignores_a_sandwich(fit):
     restricted = fit.refit(fix={"beta[x]": 0.0})
     assert not mle.lr_test(restricted, fit).note
     for cov in "robust", mle.cluster("town"):
-        assert "ignores robust or clustered" in str(mle.lr_test(restricted, fit.refit(cov=cov)))
+        assert "ignores robust errors" in str(mle.lr_test(restricted, fit.refit(cov=cov)))
 
 
 def test_a_stream_numbers_impossible_rows_as_they_were_before_dropping():

@@ -62,7 +62,7 @@ class ManyDatasets(Data):
         arrays = {label: all_values(leaf) for label, leaf in labelled(stacked.unshared).items()}
         weights = None if stacked.weights is None else all_values(stacked.weights)
         sums = Checksums.of(arrays, weights)
-        return sums.digest(stacked.weight_kind, kept and kept.values, outcomes)
+        return sums.digest(stacked.weight_kind, None if kept is None else kept.values, outcomes)
 
     def locate(self, rows: np.ndarray, dataset: int = 0) -> np.ndarray:
         kept = self.datasets.kept

@@ -151,11 +151,11 @@ def side_by_side(name: str, parts: dict[str, Column]) -> Column:
     nulls = None
     if any(column.nulls is not None for column in columns):
         nulls = np.stack([_nulls(column) for column in columns], axis=-1)
-    if not all(isinstance(array, np.ndarray) for array in arrays):
+    if len(on_host := [a for a in arrays if isinstance(a, np.ndarray)]) < len(arrays):
         xp = next(a for a in arrays if not isinstance(a, np.ndarray)).__array_namespace__()
         values = xp.stack([a.astype(widened(a.dtype)) for a in arrays], axis=-1)
-    elif (step := _common_step(arrays)) is not None:
-        shape, strides = (*arrays[0].shape, len(arrays)), (*arrays[0].strides, step)
+    elif (step := _common_step(on_host)) is not None:
+        shape, strides = (*arrays[0].shape, len(arrays)), (*on_host[0].strides, step)
         values = as_strided(arrays[0], shape, strides, writeable=False)
     else:
         values = np.moveaxis(np.stack(arrays), 0, -1)

@@ -52,6 +52,8 @@ class Checksums(NamedTuple):
 
     @classmethod
     def of(cls, arrays: Mapping[str, Array], weights: Array | None) -> "Checksums":
+        # An array that several processes hold between them cannot be read by one.
+        arrays = {k: a for k, a in arrays.items() if getattr(a, "is_fully_addressable", True)}
         fewest = min((array.ndim for array in arrays.values()), default=0)
         sums = {label: checksum(array) for label, array in arrays.items() if array.ndim == fewest}
         return cls(0 if weights is None else checksum(weights), sums)

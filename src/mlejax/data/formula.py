@@ -305,7 +305,7 @@ def level_witnesses(formula: Formula, inputs: dict[str, Column]) -> list[np.ndar
 
     rows = []
 
-    def record(values: object, *args: object, **options: object) -> np.ndarray:
+    def record(values: np.ndarray, *args: object, **options: object) -> np.ndarray:
         rows.append(np.unique(np.asarray(values), return_index=True)[1])
         return np.zeros(len(values))
 

@@ -137,3 +137,10 @@ def summed(values: jax.Array, index: np.ndarray, count: int) -> jax.Array:
     """The sums of `values` by `index`, which is shaped like their last axes."""
     totals = jnp.zeros((*values.shape[: values.ndim - index.ndim], count))
     return totals.at[..., index].add(values, mode="clip")
+
+
+def wrong_length(labels: int, rows: int) -> InputError:
+    return InputError(
+        f"There are {labels:,} cluster labels, but the function returns terms for {rows:,} rows. "
+        "Give one label for each term."
+    )

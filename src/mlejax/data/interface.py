@@ -115,10 +115,10 @@ class OneDataset(Data):
 
     def grouping(self, keys: list[PyTree], role: str, advice: str = FILL_IN) -> Grouping:
         """The fitted rows by the combinations of some columns. `role` names them in messages."""
-        columns = [self.column(key, f"the {role}s") for key in keys]
+        columns, kept = [self.column(key, f"the {role}s") for key in keys], self.example.kept
         for column in columns:
-            is_fitted = np.shape(column.values)[:1] == np.shape(self.example.kept)
-            require_group_labels(column, role, advice, self.example.kept if is_fitted else None)
+            is_fitted = kept is not None and column.values.shape == kept.shape
+            require_group_labels(column, role, advice, kept if is_fitted else None)
         if len({len(column.values) for column in columns}) > 1:
             raise InputError(f"The columns that label the {role}s differ in length.")
         return Grouping.of(columns)

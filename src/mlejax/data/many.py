@@ -193,7 +193,7 @@ def _bad(inputs: Inputs, dataset: Dataset, count: int) -> np.ndarray:
     sizes = [np.diff(_offsets(column)) for column in inputs.columns() if _has_rows(column)]
     bad = ~np.any(sizes, axis=0) if sizes else np.zeros(count, bool)
     if inputs.weights is not None:
-        weights = Ragged(inputs.weights.filled().ravel(), _offsets(inputs.weights))
+        weights = Ragged(np.ravel(inputs.weights.filled()), _offsets(inputs.weights))
         for faulty, _, _ in weight_faults(weights.values, dataset.weight_kind):
             bad[holders(weights, np.flatnonzero(faulty))] = True
         bad |= np.diff(np.searchsorted(np.flatnonzero(weights.values), weights.offsets)) == 0

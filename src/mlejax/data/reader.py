@@ -183,7 +183,7 @@ def matrix(name: str, parts: dict[str, Column]) -> Column:
 
 def _is_listed(node: object) -> bool:
     """Whether `node` is a list of plain values, or a list of equally long such lists."""
-    if type(node) not in (list, tuple):
+    if not isinstance(node, list | tuple) or type(node) not in (list, tuple):
         return False
     if node and type(node) is list and isinstance(node[0], list | tuple):
         return all(_is_listed(row) and len(row) == len(node[0]) for row in node)

@@ -72,7 +72,8 @@ def encode(inputs: Inputs, fitted: Dataset | None = None) -> Dataset:
     """Turn labels into codes and formulas into matrices, as in `fitted` if that is given."""
     columns: dict[str, tuple[str, ...]] = {}
     levels: dict[str, Levels] = {}
-    formulas, arguments, contents = {}, {}, {}
+    contents: dict[str, tuple[str, Content]] = {}
+    formulas, arguments = {}, {}
 
     def row_number(row: int) -> int:
         return inputs.offset + (row if inputs.kept is None else int(inputs.kept[row]))

@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -150,20 +150,33 @@ def _parquet_fragments(dataset: "Dataset") -> list["Fragment"]:
     return fragments
 
 
+@contextmanager
+def _running_source() -> Iterator[None]:
+    """A table library's complaint is about the data. Any other error is the function's own."""
+    try:
+        yield
+    except Exception as error:
+        library = type(error).__module__.partition(".")[0]
+        if library in ("pandas", "polars", "pyarrow") or isinstance(error, UnicodeError):
+            with reading("the stream"):
+                raise
+        raise
+
+
 def _function_tables(function: Callable[[], PyTree]) -> Tables:
-    with reading("the stream"):
+    with _running_source():
         tables = function()
     if not isinstance(tables, Iterable) or as_table(tables) is not None:
         raise InputError(
             f"The stream's function must yield tables, not return a {type(tables).__name__}."
         )
-    with reading("the stream"):
+    with _running_source():
         for number, table in enumerate(tables):
             yield f"table {number} of the stream", snapshot(table)
 
 
 def _first_table(function: Callable[[], PyTree]) -> PyTree:
-    with reading("the stream"):
+    with _running_source():
         is_spent = isinstance(tables := function(), Iterator) and tables is function()
     if is_spent:
         raise InputError(

@@ -246,7 +246,11 @@ def _refuse_mean(task: Task) -> None:
         if other is None or other.mean == Mean.NO:
             return
     if likelihood.mean != Mean.NO:
-        raise mean_refusal(dataset.rows or int(likelihood.terms.count))
+        refusal = mean_refusal(dataset.rows or int(likelihood.terms.count))
+        is_stream = isinstance(task.data, StreamedData)
+        raise (
+            InputError(f"{refusal} On a stream it would count one chunk.") if is_stream else refusal
+        )
 
 
 def _require_jeffreys_possible(task: Task) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from mlejax.arrays import PyTree
 from mlejax.data.batch import ManyDatasets
 from mlejax.data.column import Column
-from mlejax.data.grouping import Grouping, intersected, require_group_labels
+from mlejax.data.grouping import Grouping, intersected, require_group_labels, wrong_length
 from mlejax.data.interface import FILL_IN, OneDataset
 from mlejax.data.labels import require_numbers
 from mlejax.errors import InputError, row_listing
@@ -63,10 +63,7 @@ def _design(data: OneDataset, cov: Survey) -> Survey:
         columns, is_fitted = {k: data.column(given[k], k) for k in columns}, is_fitted[rows]
     for role, column in columns.items():
         if np.shape(column.values) != is_fitted.shape:
-            raise InputError(
-                f"The {role} needs one label for each of the {len(rows):,} rows, but {column.name} "
-                f"has shape {np.shape(column.values)}."
-            )
+            raise wrong_length(np.size(column.values), len(rows))
         require_group_labels(column.take(is_fitted), role, FILL_IN, rows)
     is_known = np.ones(len(is_fitted), bool)
     for column in columns.values():

@@ -77,8 +77,13 @@ def _of_one(task: Task) -> Estimates:
 
 def _of_batch(task: Task, count: int) -> Estimates:
     options, data, start = task.options, task.data, task.start
-    is_given = isinstance(data, ManyDatasets)  # and not one dataset under many weights
-    tally = Tally(task.layout, count, lambda own: data.has_nonfinite[own] if is_given else own < 0)
+
+    def is_unusable(datasets: np.ndarray) -> np.ndarray:
+        if isinstance(data, ManyDatasets):
+            return data.has_nonfinite[datasets]
+        return np.zeros(len(datasets), bool)  # the bootstrap's draws share data that was checked
+
+    tally = Tally(task.layout, count, is_unusable)
     is_solved = np.zeros(count, bool)
     wanted = options.progress or options.verbose or options.progress
     with serial_blas, Progress(wanted, task.spec.title, " fits", count) as bar:

@@ -95,8 +95,10 @@ def split_keywords(spec: Specification, keywords: Keywords) -> tuple[Options, Re
             f"{suggestion(name, [*spec.data_arguments, *_NAMES])} The data arguments are "
             f"{listing(list(spec.data_arguments)) or 'none'}; the options are {', '.join(_NAMES)}."
         )
-    given = {name: keywords[name] for name in keywords.keys() - data.keys()}
-    options = _checked(Options(**{"cov": "auto"} | given))
+    given: Keywords = {
+        name: own for name, own in {"cov": "auto", **keywords}.items() if name not in data
+    }
+    options = _checked(Options(**given))
     weights = options.freq_weights, options.sampling_weights
     own = {name: data[name] for name in data.keys() & spec.data_arguments.keys()}
     groups = group_keys(spec, keywords)

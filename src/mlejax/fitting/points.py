@@ -7,7 +7,6 @@ import numpy as np
 
 from mlejax.compile.derivatives import Kind
 from mlejax.compile.quantities import computed
-from mlejax.data.records import WeightKind
 from mlejax.diagnose.messages import Problem
 from mlejax.errors import InputError
 from mlejax.fitting.estimates import Estimates
@@ -78,9 +77,7 @@ def shift_under(finer: Task, task: Task, estimates: Estimates) -> float:
     other = finer.parts[0].objective.evaluate(verdict.point.x, only, Kind.GRADIENT)
     change = (other.gradient - own.gradient)[0, free]
     squared = change @ np.linalg.solve(own.information[0][np.ix_(free, free)], change)
-    if task.weights is not None and task.weight_kind == WeightKind.SAMPLING:
-        squared /= task.weights.mean()  # their scale is arbitrary
-    return float(np.sqrt(abs(squared)))
+    return float(np.sqrt(abs(squared) / task.weight_scale))
 
 
 def too_coarse(names: tuple[str, ...], points: int, more: int, shift: float) -> Problem:

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from mlejax.arrays import PyTree
 from mlejax.compile.tracing import Trace, Tracer
 from mlejax.data.digest import Digest
 from mlejax.data.interface import Data
@@ -77,9 +79,17 @@ class Task:
         return None if self.weights is None else self.data.example.weight_kind
 
     @property
+    def weight_scale(self) -> float:
+        """Sampling weights multiply the log-likelihood by this, which means nothing."""
+        is_scaled = self.weight_kind == WeightKind.SAMPLING
+        return float(np.mean(self.weights)) if is_scaled and self.weights is not None else 1.0
+
+    @property
     def devices(self) -> Devices:
         arrays = self.buckets[-1].arrays if self.buckets else self.likelihood.arrays
-        return self.options.devices or default_devices(arrays)
+        return self.options.devices or default_devices(
+            [a for a in arrays if isinstance(a, jax.Array)]
+        )
 
     @property
     def spans_processes(self) -> bool:
@@ -131,6 +141,6 @@ class Task:
     def started_at(self, x: np.ndarray) -> "Task":
         return replace(self, start=self.start.at(x))
 
-    def with_options(self, **changes: object) -> "Task":
+    def with_options(self, **changes: PyTree) -> "Task":
         """For options that bear only on solving or on the errors."""
-        return replace(self, options=replace(self.options, **changes))  # type: ignore[arg-type]
+        return replace(self, options=replace(self.options, **changes))

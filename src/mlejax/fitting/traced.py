@@ -98,5 +98,6 @@ def _climb(derivatives: Derivatives, start: jax.Array, rules: Rules) -> jax.Arra
         lane, _ = lockstep(derivatives, starting_table(x[:, None], xp=jnp), rules, 0, False)
         return lane.x[:, 0], lane.status[0], attempts + 1
 
-    x, status, _ = jax.lax.while_loop(is_open, attempt, (start, float(Status.LEVELLING), 0))
+    first = start, jnp.asarray(Status.LEVELLING, float), jnp.zeros((), int)
+    x, status, _ = jax.lax.while_loop(is_open, attempt, first)
     return jnp.where(status == Status.CERTIFIED, x, jnp.nan)

@@ -3,7 +3,6 @@
 import numpy as np
 
 from mlejax.compile.derivatives import Kind
-from mlejax.data.records import WeightKind
 from mlejax.errors import InputError
 from mlejax.fitting.estimates import Estimates
 from mlejax.fitting.task import Task
@@ -32,8 +31,7 @@ def _changed(use: str) -> InputError:
 
 
 def _gives_same_fit(task: Task, estimates: Estimates) -> bool:
-    is_scaled = task.weight_kind == WeightKind.SAMPLING and task.weights is not None
-    slack = _UNNOTICED * (np.mean(task.weights) if is_scaled else 1.0)
+    slack = _UNNOTICED * task.weight_scale
     with np.errstate(all="ignore"):
         if task.count is None and estimates.has_information:
             verdict = estimates.details()[0]

@@ -8,6 +8,7 @@ import numpy as np
 import scipy
 
 from mlejax.arrays import PyTree
+from mlejax.data.grouping import wrong_length
 from mlejax.data.records import Dataset, WeightKind
 from mlejax.errors import InputError, listing
 from mlejax.fitting.checks import Use, require, require_same_function
@@ -18,7 +19,7 @@ from mlejax.fitting.starts import read_only
 from mlejax.fitting.task import Task
 from mlejax.fitting.variants import Weights, reweighted, simulated
 from mlejax.infer.score_passes import score_passes
-from mlejax.infer.score_variance import cluster_totals, wrong_length
+from mlejax.infer.score_variance import cluster_totals
 from mlejax.parameters.specification import Function, chosen_arguments
 
 _RUN_VALUES, _LONGEST_RUN = 2**14, 32

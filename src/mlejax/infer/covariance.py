@@ -67,7 +67,7 @@ def with_errors(task: Task, estimates: Estimates) -> Estimates:
             found = score_variances(task, kind, batch, own.point.x, free)
             middle, clusters = (
                 np.array([f.matrix for f in found]),
-                [e.count for e in found[0].evidence],
+                [e.units for e in found[0].evidence],
             )
             if task.count is None and type(kind) is Cluster and min(clusters) < 2:
                 raise InputError(

@@ -89,13 +89,14 @@ def _effect(
         )
 
     def own_change(place: jax.Array) -> jax.Array:
-        only = partial(jax.tree.map, partial(_where_rows, places == place))
+        is_own = jnp.asarray(places) == place
+        only = partial(jax.tree.map, partial(_where_rows, is_own))
         if is_contrast:
             others = {name: arguments[name] for name in first}
             found = change(only(first, others), only(second, others))
         else:
             found = change(first, only(second, jax.tree.map(jnp.zeros_like, second)))
-        return _where_rows(places == place, found, 0 * found)
+        return _where_rows(is_own, found, 0 * found)
 
     found, units = change(first, second), predicted.units
     if found.shape[:1] == weights.shape and places is not None:

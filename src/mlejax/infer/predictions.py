@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.arrays import PyTree
+from mlejax.arrays import Array, PyTree
 from mlejax.compile.quantities import by_name, wanted_data
 from mlejax.data.batch import OneOfMany
 from mlejax.data.codes import codings_for, recoded
@@ -150,7 +150,7 @@ def _by_unit(function: Function, dataset: Dataset, units: Grouping) -> Function:
     def on_all_units(**given: PyTree) -> jax.Array:
         whole = replace(dataset, arguments={name: given[name] for name in dataset.arguments})
 
-        def on_one(own: jax.Array) -> jax.Array:
+        def on_one(own: Array) -> jax.Array:
             return function(**given | whole.map_rows(lambda a: jnp.take(a, own, 0)).arguments)
 
         results = [jax.vmap(on_one)(own) for own in rows]

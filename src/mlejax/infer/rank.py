@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.compile.derivatives import Kind
-from mlejax.data.records import WeightKind
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS, Cause, Verdict
 from mlejax.errors import listing
@@ -31,20 +30,19 @@ class Evidence(NamedTuple):
     """The outer products of the total scores of some units, such as clusters."""
 
     matrix: np.ndarray
-    count: float  # one more than the greatest rank that so many units allow
+    units: float  # one more than the greatest rank that so many units allow
 
 
 def deficiencies(
     task: Task, batch: Batch, verdict: Verdict, evidence: Sequence[Sequence[Evidence]]
 ) -> Iterator[tuple[int, np.ndarray, Problem]]:
     """Each dataset with a deficient variance: the natural values that have none, and why."""
-    is_scaled = task.weight_kind == WeightKind.SAMPLING and task.weights is not None
-    unit = np.mean(task.weights) if is_scaled else 1.0
+    unit = task.weight_scale
     ways = [
         np.array([own[way].matrix for own in evidence]) / unit for way in range(len(evidence[0]))
     ]
     suspects = np.any([_is_suspect(verdict.covariance, matrices) for matrices in ways], axis=0)
-    for i in np.flatnonzero(suspects):
+    for i in np.flatnonzero(suspects).tolist():
         x, covariance = verdict.point.x[i], verdict.covariance[i]
         free = np.diag(covariance) > 0
         root = _root(covariance[np.ix_(free, free)])
@@ -62,8 +60,8 @@ def deficiencies(
                     x[None], batch.datasets[[i]], Kind.OUTER
                 ).information[0]
                 scale = np.linalg.eigvalsh(root.T @ rows[np.ix_(free, free)] @ root)[-1]
-            lacking, is_saturated = _lacking(matrix, root, values, scale, own.count)
-            lacks, fewest = lacks | lacking, min(fewest, own.count) if is_saturated else fewest
+            lacking, is_saturated = _lacking(matrix, root, values, scale, own.units)
+            lacks, fewest = lacks | lacking, min(fewest, own.units) if is_saturated else fewest
         if task.options.cov == "opg" and lacks.any():  # which has no inverse then
             lacks = values.any(1)
         lacks &= verdict.causes[i] == Cause.NONE
@@ -95,7 +93,7 @@ def _lacking(
     """Which of the `values` lack a variance, and whether there are too few units for full rank."""
     variances, axes = np.linalg.eigh(root.T @ matrix @ root)
     is_null, lengths = variances < max(_NULL * scale, _ZERO), (values**2).sum(1)
-    is_saturated = is_null.any() and count - 1 <= (~is_null).sum()
+    is_saturated = bool(is_null.any() and count - 1 <= (~is_null).sum())
     is_small = (values @ axes) ** 2 @ variances < _IMPLAUSIBLE * min(scale, 1) * lengths
     if is_saturated:
         # Most null directions are then a matter of chance, and harm no single parameter. Those

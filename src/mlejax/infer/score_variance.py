@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.data.grouping import intersected
-from mlejax.errors import InputError
+from mlejax.data.grouping import intersected, wrong_length
 from mlejax.objective.scores import Scores
 
 _MOST_TOTALS = 2**23  # values held at once; more clusters than fit take further passes
@@ -47,13 +46,6 @@ def with_codes(blocks: Iterator[Scores], codes: Sequence[np.ndarray]) -> Pieces:
             yield scores, [own[rows] for own in codes]
     if faulty := [len(own) for own in codes if len(own) != first]:
         raise wrong_length(faulty[0], first)
-
-
-def wrong_length(labels: int, rows: int) -> InputError:
-    return InputError(
-        f"There are {labels:,} cluster labels, but the function returns terms for {rows:,} rows. "
-        "Give one label for each term."
-    )
 
 
 def clustered(passes: Passes, ways: int, size: int) -> Clustered:

@@ -57,7 +57,7 @@ class Conditional:
 
     def completed(self, dataset: Dataset, rng: np.random.Generator | None = None) -> Dataset:
         """With the effects as arguments: zeros, or draws from `rng`."""
-        shapes = {k: (dataset.rows, *[size] * bool(size)) for k, size in self.effects.items()}
+        shapes = {k: (dataset.rows, *([size] if size else [])) for k, size in self.effects.items()}
         added = {
             k: rng.normal(size=s) if rng else np.broadcast_to(0.0, s) for k, s in shapes.items()
         }
@@ -171,7 +171,8 @@ def _totals(
         stacked[MASK] = np.arange(length) < units.sizes[members, None]
     arrays = conditional.arrays(likelihood, replace(dataset, arguments=stacked))
     axes = [
-        0 if np.ndim(a) > b.ndim else None for a, b in zip(arrays, likelihood.arrays, strict=True)
+        0 if a is not None and a.ndim > b.ndim else None
+        for a, b in zip(arrays, likelihood.arrays, strict=True)
     ]
 
     def total(theta: jax.Array, effects: jax.Array, arrays: list[jax.Array | None]) -> jax.Array:

@@ -122,6 +122,12 @@ class Integration:
 def integration_of(
     tracer: Tracer, dataset: Dataset, groupings: Mapping[str, Grouping], coefficients: np.ndarray
 ) -> Integration:
+    for name, grouping in groupings.items():
+        if len(grouping.codes) != dataset.rows:
+            raise InputError(
+                f"The groups of `{name}` need one label for each of the {dataset.rows:,} rows, but "
+                f"have {len(grouping.codes):,}."
+            )
     units, factors = groupings.get(UNIT), _factors(tracer.spec, groupings)
     if not factors and not units and not len(coefficients):
         raise InputError(

@@ -1,6 +1,7 @@
 """Rows that are spread over several processes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeGuard
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from mlejax.objective.feeds import Block, Feed
 Devices = Sequence[jax.Device]
 
 
-def is_global(array: object) -> bool:
+def is_global(array: object) -> TypeGuard[jax.Array]:
     """Whether this is a JAX array that several processes hold between them."""
     return isinstance(array, jax.Array) and not array.is_fully_addressable
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from mlejax.arrays import Array
+from mlejax.compile.derivatives import Kind
 from mlejax.objective.feeds import Block, Feed
 from mlejax.objective.interface import Objective
 
-Chunk = tuple[Sequence[np.ndarray], np.ndarray | None]  # columns and weights
+Chunk = tuple[Sequence[Array], np.ndarray | None]  # columns and weights
 
 
 class StreamFeed(Feed):
@@ -46,7 +47,7 @@ class ChunkedObjective(Objective):
 
     def sums(
         self,
-        kind: str,
+        kind: Kind,
         x: np.ndarray,
         datasets: np.ndarray,
         basis: np.ndarray | None,

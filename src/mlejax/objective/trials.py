@@ -1,5 +1,7 @@
 """Trying a function on rearranged rows, where its trace proves nothing about them."""
 
+from functools import partial
+
 import jax
 import numpy as np
 
@@ -12,7 +14,7 @@ from mlejax.trace.independence import Retrace
 from mlejax.trace.likelihood import Likelihood
 
 _TRIAL_ROWS = 512
-_SAME = {"rtol": 1e-9, "atol": 1e-12}
+_are_same = partial(np.allclose, rtol=1e-9, atol=1e-12)  # to within rounding
 
 
 def rows_stay_apart(dataset: Dataset, retrace: Retrace, x: np.ndarray) -> bool:
@@ -30,7 +32,7 @@ def rows_stay_apart(dataset: Dataset, retrace: Retrace, x: np.ndarray) -> bool:
         return False
     if [len(terms) for terms in (before, *after)] != [len(some), half, half]:
         return False
-    return np.allclose(before[np.concatenate(halves)], np.concatenate(after), **_SAME)
+    return _are_same(before[np.concatenate(halves)], np.concatenate(after))
 
 
 def order_matters(dataset: Dataset, retrace: Retrace, x: np.ndarray) -> bool:
@@ -40,7 +42,7 @@ def order_matters(dataset: Dataset, retrace: Retrace, x: np.ndarray) -> bool:
         _total(retrace(dataset.take(order)), x)
         for order in (rows, np.roll(rows, 1), rng.permutation(rows))
     ]
-    return not np.allclose(totals, totals[0], **_SAME)
+    return not _are_same(totals, totals[0])
 
 
 def _off_zero(x: np.ndarray) -> np.ndarray:

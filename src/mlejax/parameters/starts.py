@@ -34,7 +34,7 @@ def by_labels(option: str, given: PyTree) -> dict[str, PyTree]:
             f"`{option}` takes a dict by parameter name, such as {option}={{'sigma': 2.0}}, not "
             f"{type(given).__name__}. A data argument of that name must come from the table."
         )
-    found = {}
+    found: dict[str, PyTree] = {}
     for name, value in given.items():
         if isinstance(value, Mapping):
             found |= by_labels(option, {f"{name}.{key}": own for key, own in value.items()})

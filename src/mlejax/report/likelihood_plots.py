@@ -120,7 +120,7 @@ def plot_surface(fit: Results, x: str, y: str, reoptimize: bool, ax: "Axes | Non
     fall = np.ma.masked_invalid(_fall(fit, [fit.names[i] for i in pair], grids, reoptimize).T)
     ax = axes_or_new(ax)
     _draw_surface(ax, grids, fall)
-    entries = []
+    entries: list[Entry] = []
     if len(path):
         (line,) = ax.plot(*path.T, "o-", color="C1", markersize=3.5, linewidth=1.2)
         (start,) = ax.plot(*path[0], "s", color="C1", markeredgecolor="black")

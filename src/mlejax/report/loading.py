@@ -177,7 +177,7 @@ def _check_shapes(record: Record) -> None:
 
 
 def _digest(saved: dict[str, Json]) -> Digest:
-    return Digest(*(saved.get(name) for name in Digest._fields))
+    return Digest(**{name: saved[name] for name in saved.keys() & Digest._fields})
 
 
 def _history(record: Record) -> tuple[Step, ...]:

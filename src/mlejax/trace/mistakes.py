@@ -73,9 +73,8 @@ class _Linear:
 
     def _as_multiplier(self, slot: int) -> int:
         is_given = slot in self.program.inputs and not self.program.types[slot].shape
-        return (
-            1 if is_given or abs(self.program.literals.get(slot, 0)) >= _LARGE else self.power(slot)
-        )
+        is_large = abs(float(self.program.literals.get(slot, 0))) >= _LARGE
+        return 1 if is_given or is_large else self.power(slot)
 
     def _power(self, slot: int) -> int:
         """How a value that is no function of the parameters grows with the number of rows."""

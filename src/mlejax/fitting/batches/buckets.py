@@ -7,7 +7,7 @@ import numpy as np
 
 from mlejax.arrays import Array
 from mlejax.compile.tracing import supplies_mask
-from mlejax.data.datasets import Datasets
+from mlejax.data.datasets import Datasets, all_values
 from mlejax.data.records import Dataset, Ragged, labelled
 from mlejax.errors import InputError
 from mlejax.objective.lanes import Lanes
@@ -50,7 +50,7 @@ class Bucket:
             is_real, used = np.arange(used) < self.lengths[chosen, None], self.lengths[chosen].max()
             weights = is_real * (1.0 if weights is None else weights)
         arrays = (
-            is_real if array is None else own(array) if is_own else array
+            is_real if array is None else own(array) if is_own else all_values(array)
             for array, is_own in zip(self.arrays, self.is_own, strict=True)
         )
         return Lanes(tuple(arrays), weights, np.int64(used))
