@@ -140,7 +140,7 @@ def test_coefficients_line_up_by_label_across_fits(fit):
     assert [tick.get_text() for tick in ax.get_yticklabels()] == ["sigma", *other.names[:2]]
     assert legend_of(ax) == ["_a", "$b^$"]
     ours, theirs = (np.array(bars.get_segments()) for bars in ax.collections)
-    assert_allclose(ours[0, :, 0], Y.std() * (1 + np.array([-Z, Z]) / np.sqrt(80)))
+    assert_allclose(ours[0, :, 0], Y.std() * np.exp(np.array([-Z, Z]) / np.sqrt(80)))
     assert list(np.round(theirs[:, 0, 1])) == [0, 1, 2]
     assert_allclose(theirs[1:, :, 0], other.confint()["beta"])
 

@@ -89,7 +89,8 @@ class Column:
 
 
 def are_numbers(levels: Levels) -> bool:
-    return bool(levels) and all(isinstance(level, int | float | np.number) for level in levels)
+    numbers = [isinstance(level, int | float | np.number) for level in levels]
+    return bool(levels) and all(numbers) and not isinstance(levels[0], np.timedelta64)
 
 
 def merged_levels(parts: Iterable[Levels], kind: Content, name: str) -> Levels:

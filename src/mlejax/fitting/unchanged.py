@@ -5,6 +5,7 @@ import numpy as np
 from mlejax.compile.derivatives import Kind
 from mlejax.errors import InputError
 from mlejax.fitting.estimates import Estimates
+from mlejax.fitting.objectives import with_objectives
 from mlejax.fitting.task import Task
 
 _UNNOTICED = 1e-4  # in the log-likelihood, or in the squared distance in standard errors
@@ -33,6 +34,8 @@ def _changed(use: str) -> InputError:
 def _gives_same_fit(task: Task, estimates: Estimates) -> bool:
     slack = _UNNOTICED * task.weight_scale
     with np.errstate(all="ignore"):
+        if task.count is None:  # the fit's own objective may hold copies of some of the rows
+            task = with_objectives(task)
         if task.count is None and estimates.has_information:
             verdict = estimates.details()[0]
             if not verdict.causes.any():  # a pass for the slope alone is quicker, and is compiled
