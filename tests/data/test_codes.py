@@ -223,3 +223,30 @@ def test_a_formula_with_too_many_columns_is_refused_before_it_is_built(formula):
 def test_a_bad_table_is_an_input_error(table):
     with pytest.raises(mle.InputError):
         normal.fit(table)
+
+
+def test_a_categorical_of_numbers_is_compared_as_those_numbers():
+    @mle.model(p=mle.bounded(0, 1))
+    def waiting(p, k):
+        return jnp.log(p) + (jnp.arange(30) < k[:, None] - 1).sum(1) * jnp.log1p(-p)
+
+    below = mle.model(p=mle.bounded(0, 1))(lambda p, k: jnp.log(jnp.where(k < 0, p, 1 - p)))
+    k = np.array([2, 3, 3, 5, 9])
+    assert waiting.fit(k=pd.Categorical(k)).params["p"] == pytest.approx(1 / k.mean())
+    assert below.fit(k=pd.Categorical(k - 4)).params["p"] == pytest.approx(0.6)
+
+
+def test_categories_that_could_be_positions_in_a_longer_array_are_refused():
+    binomial = mle.model(p=mle.bounded(0, 1))(
+        lambda p, k: jax.scipy.stats.binom.logpmf(jnp.arange(6), 5, p)[k]
+    )
+    assert binomial.fit(k=pd.Categorical([0, 2, 3, 5], range(6))).params["p"] == pytest.approx(0.5)
+    with pytest.raises(mle.InputError, match="their numbers or their codes"):
+        binomial.fit(k=pd.Categorical([0, 2, 3, 5]))
+
+
+@pytest.mark.parametrize("is_above", [lambda y: y - 0.1 > 0, lambda y: jnp.log(y) > np.log(0.1)])
+def test_float32_data_meets_a_limit_after_arithmetic(is_above):
+    share = mle.model(p=mle.bounded(0, 1))(lambda p, y: jnp.log(jnp.where(is_above(y), p, 1 - p)))
+    fit = share.fit(y=np.maximum(NOISE, 0.1).astype(np.float32))
+    assert fit.params["p"] == pytest.approx((NOISE > 0.1).mean())

@@ -119,3 +119,30 @@ def test_a_file_that_the_function_loads_is_seen_to_change(load, tmp_path):
     for offset in 0.0, 10.0:
         np.save(path, [offset])
         assert model.fit(y=Y).params["mu"] == pytest.approx(Y.mean() - offset)
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda terms, w: terms[2:].mean(),
+        lambda terms, w: terms[12:] / (len(w) - 12),
+        lambda terms, w: terms.reshape(-1, 4).sum(1).mean(),
+        lambda terms, w: jnp.zeros(20).at[np.arange(len(w)) % 20].add(terms).mean(),
+    ],
+)
+def test_a_mean_over_fewer_terms_than_rows_is_refused(combine):
+    with pytest.raises(mle.InputError, match="mean of the terms"):
+        fitted(combine)
+
+
+def test_a_matrix_of_terms_over_its_size_is_refused():
+    with pytest.raises(mle.InputError, match="mean of the terms"):
+        mle.model(mu=0.0)(lambda mu, y: norm.logpdf(y, mu) / y.size).fit(y=Y.reshape(25, 4))
+
+
+@pytest.mark.parametrize("lost", [0, 2, 7])
+def test_a_variance_from_the_data_is_not_a_mean(lost):
+    def terms(mu, y):
+        return -0.5 * (y - mu) ** 2 / (((y - y.mean()) ** 2).sum() / (len(y) - lost))
+
+    assert mle.model(mu=0.0)(terms).fit(y=Y).se["mu"] == pytest.approx(Y.std(ddof=lost) / N**0.5)

@@ -274,3 +274,39 @@ def test_saving_over_a_file_keeps_its_permissions(mode, tmp_path):
     path.chmod(mode)
     normal.fit(FIRMS).save(path)
     assert path.stat().st_mode & 0o777 == mode
+
+
+def test_a_group_with_tiny_noise_keeps_its_robust_error():
+    group = np.arange(200) % 2
+    table = pd.DataFrame(
+        {"g": group, "y": np.random.default_rng(0).normal(3, 1, 200) * 1e-4**group}
+    )
+    fit = regression.fit(table, X="~ 0 + C(g)", cov="robust")
+    assert_allclose(fit.se["beta"], smf.ols("y ~ 0 + C(g)", table).fit(cov_type="HC0").bse)
+
+
+def test_other_covariates_are_not_nested_in_vectors_or_in_loaded_fits():
+    table = dict(zip("xyz", np.random.default_rng(0).normal(size=(3, 80)), strict=True))
+    table["y"] += table["x"]
+    line = mle.model(a=0.0, b=0.0)(lambda a, b, x, y: norm.logpdf(y, a + b * x))
+    assert mle.lr_test(line.fit(table, x="z", fix={"b": 0}), line.fit(table)).df == 1
+    with pytest.raises(mle.InputError, match="different covariates"):
+        mle.lr_test(line.fit(table, x="z", fix={"a": 0}), line.fit(table))
+
+    def loaded(formula):
+        return pickle.loads(pickle.dumps(regression.fit(table, X=formula)))
+
+    assert mle.lr_test(loaded("~ x"), loaded("~ poly(x, 2)")).df == 1
+    with pytest.raises(mle.InputError, match=r"nothing like 'beta\[z\]'"):
+        mle.lr_test(loaded("~ z"), loaded("~ poly(x, 2)"))
+
+
+def test_a_simulator_gets_new_random_effects_for_its_rows():
+    @mle.model(mu=0.0, sd=mle.positive(), u=mle.random("g"))
+    def groups(mu, sd, u, y):
+        return norm.logpdf(y, mu + sd * u)
+
+    rng, g = np.random.default_rng(0), np.arange(200) % 40
+    fit = groups.fit(g=g, y=2 * rng.normal(size=40)[g] + rng.normal(size=200))
+    draws = fit.bootstrap(300, simulate=lambda rng, mu, sd, u: {"y": rng.normal(mu + sd * u)})
+    assert draws.se["mu"] == pytest.approx(fit.se["mu"], rel=0.15)

@@ -240,6 +240,11 @@ def test_predictions_and_effects_are_taken_within_units(sizes):
     assert_allclose(
         fit.margins(shares).value, [(b[0] * p * (1 - p)).mean(), by_bus.mean()], rtol=1e-6
     )
+    X = table[["price", "bus"]].to_numpy()
+    assert_allclose(fit.derive(shares, X=X).value, p)
+    assert_allclose(fit.derive(shares, X=X[trip == 0]).value, p[trip == 0])
+    with pytest.raises(mle.InputError, match="which rows form one"):
+        fit.derive(shares, X=X[trip < 5])
     with pytest.raises(mle.InputError, match="which rows form one"):
         fit.derive(shares, table.drop(columns="trip"))
 
@@ -277,3 +282,45 @@ def test_one_fit_of_a_batch_has_its_own_rows_and_fixes(firms):
         assert_allclose(
             one.refit(**changes).to_frame(), alone.refit(**changes).to_frame(), rtol=1e-4
         )
+
+
+def test_an_array_beside_sorted_lists_is_refused(firms):
+    table = {"x": firms["x"].tolist(), "y": firms["y"].tolist(), "firm": np.array(firms["firm"])}
+    fit, order = regression.fit(table, X="~ x"), np.argsort(table["x"])
+    for column in table.values():
+        column[:] = np.array(column)[order]
+    with pytest.raises(mle.InputError, match="may have moved"):
+        fit.refit(cov=mle.cluster("firm"))
+
+
+def test_an_edit_to_a_large_column_beside_a_formula_is_refused():
+    table = dict(zip("xy", np.random.default_rng(0).normal(size=(2, 600_000)), strict=True))
+    fit = regression.fit(table, X="~ x")
+    table["y"][1001] = 999
+    with pytest.raises(mle.InputError, match="changed in place"):
+        fit.refit(cov="robust")
+
+
+def test_codes_that_a_formula_makes_afresh_are_refused_for_new_rows(firms):
+    fit = regression.fit(firms, X="~ I((year // 4).astype('category').cat.codes)")
+    with pytest.raises(mle.InputError, match="depend on the others"):
+        fit.derive(lambda beta, X: X @ beta, firms[firms["year"] > 4])
+
+
+def test_a_number_that_is_cut_into_levels_keeps_its_slope(firms):
+    fit = regression.fit(firms, X="~ x + C(x > 0)")
+    effects = fit.margins(lambda beta, X: X @ beta).value
+    assert_allclose(effects, [fit.to_frame().loc["beta[x]", "estimate"]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("sizes", [[6], [3, 5, 6, 9]])
+def test_a_simulator_that_changes_nothing_gives_the_fit_of_the_units(sizes):
+    @mle.model(a=0.0, b=0.0)
+    def series(a, b, x, y, mask):
+        return jnp.where(mask[1:], norm.logpdf(y[1:], a * y[:-1] + b * x[1:]), 0.0)
+
+    person = np.repeat(range(20), np.resize(sizes, 20))
+    x, y = np.random.default_rng(0).normal(size=(2, len(person)))
+    fit = series.fit(x=x, y=y + x, unit=person)
+    draws = fit.bootstrap(2, simulate=lambda y: {"y": y}).params
+    assert_allclose([draws["a"][0], draws["b"][1]], [fit.params["a"], fit.params["b"]], atol=1e-6)

@@ -32,6 +32,7 @@ class Usage(NamedTuple):
     partners: frozenset[str] = frozenset()  # leaves that index the same array, or are compared
     # Leaves that index another axis of the same square array, and the length of its side.
     neighbours: frozenset[tuple[str, int]] = frozenset()
+    length: int = 0  # of the shortest axis that it indexes
 
     @property
     def is_number(self) -> bool:
@@ -51,7 +52,19 @@ def codings_for(dataset: Dataset, usages: Mapping[str, Usage]) -> Codings:
         refuse = refuse_quantities if usage.is_computed_with else refuse
         refuse(column, lambda row: int(dataset.locate(np.array(row))))
         found[label] = _common_levels(dataset, sorted(_sharing(label, dataset, usages) - numbers))
+        _refuse_ambiguous_index(column.name, found[label] or (), usage.length)
     return {label: own for label, own in found.items() if own != dataset.levels[label]}
+
+
+def _refuse_ambiguous_index(name: str, levels: Levels, length: int) -> None:
+    """An array that is too long for the codes, but holds the labels, may be meant for either."""
+    is_position = are_numbers(levels) and set(levels) < set(range(length))
+    if is_position and levels != tuple(range(len(levels))):
+        raise InputError(
+            f"The {len(levels)} categories of {name} index an array of {length} entries, so it is "
+            "unclear whether their numbers or their codes are meant. Convert the column to "
+            "integers, or give the array one entry for each category."
+        )
 
 
 def _column(dataset: Dataset, label: str) -> Column:

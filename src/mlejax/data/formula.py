@@ -165,7 +165,9 @@ def _fitted(formula: Formula, frame: "DataFrame", missing: dict[str, np.ndarray]
 
     shuffled = np.random.default_rng(0).permutation(len(complete))
     reads_order = differs_on(shuffled)
-    reads_others = reads_order or differs_on(shuffled[: 1 + min(len(shuffled) // 2, 20)])
+    # A row by itself shows what a sample can hide, such as levels that are numbered afresh.
+    samples = shuffled[: 1 + min(len(shuffled) // 2, 20)], *np.argmax(whole, axis=0)[-4:, None]
+    reads_others = reads_order or any(map(differs_on, samples))
     return replace(formula, reads_order=reads_order, reads_other_rows=reads_others)
 
 
@@ -256,7 +258,7 @@ def _frame(formula: Formula, inputs: dict[str, Column]) -> tuple["DataFrame", di
             values = pd.Categorical.from_codes(labels.values, list(labels.levels))
         else:  # powers of integers would overflow, but as levels they should print as integers
             if values.dtype.kind == "f" and values.itemsize < 8 and name in formula.compared:
-                # By way of their decimals, so that a stored 0.1 still equals the 0.1 in the formula.
+                # By way of their decimals, so that a stored 0.1 still equals the formula's 0.1.
                 distinct, codes = np.unique(values, return_inverse=True)
                 values = distinct.astype(str).astype(np.float64)[codes]
             exact = name in formula.declared or values.dtype == bool

@@ -127,6 +127,7 @@ def _located(column: Column, label: str, row_number: RowNumber) -> str:
 def _read_as_text(column: Column, label: str, row_number: RowNumber) -> InputError:
     return InputError(
         f"The values of {column.name} look like numbers that were read as text, such as "
-        f"{_located(column, label, row_number)}. Convert them to numbers without units, or read the "
-        f"file again with its decimal mark, thousands separator and missing-value marks. {_AS_LABELS}"
+        f"{_located(column, label, row_number)}. Convert them to numbers without units, or read "
+        "the file again with its decimal mark, thousands separator and missing-value marks. "
+        + _AS_LABELS
     )

@@ -42,15 +42,15 @@ class Reader:
         if live is not None and self.table is not None and self.used:
             same = [_has_same(live, name, old) for name, old in self.used.items()]
             if not (is_unchanged := all(same)):
-                self._refuse_ambiguous(values, live if any(same) else None)
+                self._refuse_ambiguous(values, live, not any(same))
         later = Reader(self.live if is_unchanged else self.data, self.stacked)
         later.live, later.views = self.live, list(self.views)
         later.used, later.converted = dict(self.used), dict(self.converted)
         later.indexes = dict(self.indexes)
         return later
 
-    def _refuse_ambiguous(self, values: list[PyTree], edited: Table | None) -> None:
-        """The table has changed. Unless it was merely `edited`, its rows may have moved."""
+    def _refuse_ambiguous(self, values: list[PyTree], live: Table, has_moved: bool) -> None:
+        """The table has changed. If all that was read of it has, its rows may have moved."""
         assert self.table is not None
         texts = [str(v) for v in values if isinstance(v, str) or self.lists_columns(v)]
         if any(np.ndim(v) for v in values if not _is_tree(v) and not self.lists_columns(v)):
@@ -58,12 +58,16 @@ class Reader:
                 "The table has been sorted or edited since the fit, so it is unclear which fitted "
                 "rows a new array describes. Name a column that the table had then, or fit again."
             )
-        for name in self.table.names if edited else ():
-            is_named = any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text) for text in texts)
-            if edited and is_named and not _has_same(edited, name, self.table[name]):
+        for name in self.table.names:
+            if not any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text) for text in texts):
+                continue
+            # An array that was not read may have been sorted in place, along with the others.
+            is_exposed = name not in self.used and isinstance(self.table[name], np.ndarray)
+            is_same = _has_same(live, name, self.table[name])
+            if (is_same and is_exposed) if has_moved else not is_same:
                 raise InputError(
-                    f"The column {name!r} has been changed since the fit, which keeps the rows "
-                    "as they were. Call `fit` on the changed table."
+                    f"The column {name!r} has been changed since the fit, or may have moved with "
+                    "the others. Call `fit` on the changed table."
                 )
 
     def require_rows(self) -> None:

@@ -11,6 +11,7 @@ from mlejax.data.batch import ManyDatasets
 from mlejax.data.datasets import Datasets
 from mlejax.data.grouping import dense_codes
 from mlejax.data.reading import read_again
+from mlejax.data.records import Dataset
 from mlejax.data.streamed import StreamedData
 from mlejax.fitting.batches.buckets import sort_into_buckets
 from mlejax.fitting.batches.compiled import filled
@@ -27,6 +28,7 @@ from mlejax.fitting.task import Task
 from mlejax.objective.lanes import Lanes
 from mlejax.objective.shared_rows import SharedRowsForm
 from mlejax.parameters.starts import combined_fixes
+from mlejax.trace.likelihood import Likelihood
 
 Weights = Callable[[np.ndarray], np.ndarray]  # from the numbers of some draws to (draws, rows)
 
@@ -100,7 +102,11 @@ def simulated(task: Task, estimates: Estimates, drawn: dict[str, PyTree], count:
     )
     datasets = Datasets(np.arange(count), stacked, np.zeros(count, bool))
     data = ManyDatasets(task.data.reader, task.data.request, dataset, datasets)
-    trace = task.integration.likelihood if task.integration else task.tracer
+
+    def trace(shapes: Dataset) -> Likelihood:
+        own = replace(shapes, shared=dataset.shared)  # what all draws share may still have rows
+        return task.integration.likelihood(own) if task.integration else task.tracer(own)
+
     buckets, _ = sort_into_buckets(datasets, task.spec, trace)
     task = with_objectives(replace(_for_draws(task, estimates, count), data=data, buckets=buckets))
     return replace(task, rejected=stray_indices(task, task.start.x))

@@ -64,10 +64,15 @@ def simulated_draws(
     require_same_function(task)
     dataset = task.data.example
     given = read_only(dataset.arguments) | task.layout.nested(estimates.brief.values[0])
-    wanted = chosen_arguments(simulate, {**given, "rng": None, "key": None}, "`simulate`")
+    names = {**given, **task.spec.random, "rng": None, "key": None}
+    wanted = chosen_arguments(simulate, names, "`simulate`")
 
     def draw(number: int) -> dict[str, PyTree]:
-        own: dict[str, object] = {"rng": generator(seed, number)}
+        own: dict[str, object] = {"rng": (rng := generator(seed, number))}
+        for name, effect in task.spec.random.items():
+            if task.integration and name in wanted:  # new effects, with each row's own in its place
+                groups, shape = task.integration.groupings[name], [effect.size] * bool(effect.size)
+                own[name] = rng.normal(size=(groups.count, *shape))[groups.codes]
         if "key" in wanted and "key" not in given:
             own["key"] = jax.random.fold_in(jax.random.key(seed), number)
         return _checked(simulate(**{name: (own | given)[name] for name in wanted}), dataset)

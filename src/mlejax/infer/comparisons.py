@@ -23,7 +23,7 @@ _SLACK = 1e-5  # by which rounding may put the restricted log-likelihood above t
 _ROUNDING = 1e-12  # of a log-likelihood
 _SAME_TERMS = 1e-6  # a spread of their differences that is only rounding
 _NOTES = {
-    Errors.ROBUST: "the likelihood ratio ignores robust errors; `wald_test` and `score_test` use them",
+    Errors.ROBUST: "the likelihood ratio ignores robust errors, unlike `wald_test` and `score_test`",
     Errors.DEPENDENT: "adjusted for the dependence between rows, by Rao and Scott's method",
 }
 
@@ -121,8 +121,8 @@ def _design_effects(
     opening = "The errors allow for clusters, strata or lags, so the likelihood ratio must too"
     if full.errors_kind != Errors.DEPENDENT or full.cov is None or not is_known:
         raise InputError(
-            f"{opening}. That needs the same `cov` in the full fit, and a restricted fit that fixes "
-            "or leaves out some of its labels. Otherwise use `wald_test`."
+            f"{opening}. That needs the same `cov` in the full fit, and a restricted fit that "
+            "fixes or leaves out some of its labels. Otherwise use `wald_test`."
         )
     sandwich, model = (own[:, is_tested][:, :, is_tested] for own in (full.cov, full.model_cov))
     ratios = inverse(model, np.ones(model.shape[:2], bool)) @ sandwich

@@ -14,6 +14,7 @@ from mlejax.arrays import PyTree
 from mlejax.compile.quantities import quantity
 from mlejax.data.column import Column, Content, concatenate
 from mlejax.data.interface import OneDataset
+from mlejax.data.labels import MOST_SHOWN
 from mlejax.data.reader import Reader
 from mlejax.data.records import Dataset, Request
 from mlejax.data.single import bind
@@ -64,7 +65,7 @@ def average_effects(
 def _places(predicted: Prediction, column: Column) -> np.ndarray | None:
     """Each row's place in its unit, if the rows of a unit are to be changed one at a time.
 
-    That gives the effect of an offer's own price. A column that describes the unit moves as a whole.
+    That gives the effect of an offer's own price. A column that describes the unit moves whole.
     """
     if (units := predicted.units) is None:
         return None
@@ -151,7 +152,7 @@ def _slope(name: str, variable: Variable) -> Iterator[tuple[str, tuple[Arguments
     rates = jax.tree.map(rate, below, here, above)
     if not any(own.any() for own in jax.tree.leaves(rates)):
         message = (
-            f"The formula has no slope in {name!r} at these rows, as where it enters only by steps, "
+            f"The formula has no slope in {name!r} at these rows, as where it enters by steps, "
             "so its effect is NaN. Store the step as a column of 0 and 1 to get its contrast."
         )
         warnings.warn(message, FitWarning, stacklevel=5)
@@ -174,6 +175,9 @@ def variables_of(
         {},
     )
     for name, column in known.items():
+        is_cut = any(name in formula.compared for formula in fitted.formulas.values())
+        if is_cut and len(np.unique(column.values)) > MOST_SHOWN:  # as in C(age > 65)
+            declared.discard(name)
         table[name] = column if reader is None else reader.column(name, name)
         if name not in labels:
             known[name], table[name] = column.as_numbers(), table[name].as_numbers()

@@ -1,5 +1,7 @@
 """Whether one fit of a function is a special case of another fit of it."""
 
+import re
+
 import numpy as np
 
 from mlejax.data.sampling import spread_rows
@@ -11,6 +13,7 @@ from mlejax.parameters.trees import by_label
 
 _ROWS = 2000  # what is outside a span in these rows is outside it in all
 _SAME = 1e-12  # relative, for two fixed values
+_SAME_HEIGHT = 0.01  # of two log-likelihoods, whose integrals may use different rules
 _OUTSIDE = 1e-6  # of a column's length
 
 
@@ -35,6 +38,33 @@ def require_nested(restricted: Estimates, full: Estimates, tasks: tuple[Task, Ta
             ~np.isclose(*values, rtol=_SAME, atol=0) & restricted.is_maximum & full.is_maximum
         ).any():
             raise _not_nested(f"they fix {name!r} at different values")
+    if tasks is None:
+        _require_shared_columns(restricted, full)
+    elif tasks[1].count is None and restricted.layout.names == full.layout.names:
+        _require_same_likelihood(restricted, *tasks)
+
+
+def _require_shared_columns(restricted: Estimates, full: Estimates) -> None:
+    """Without the data, a coefficient's column must at least be named in the full fit."""
+
+    def words(name: str) -> set[str]:
+        return set(re.findall(r"[^\W\d]\w*", name.partition("[")[2]))
+
+    known = {"Intercept"}.union(*map(words, full.layout.names))
+    for name, is_fixed in zip(restricted.layout.names, restricted.fixed, strict=True):
+        if not is_fixed and words(name) and known.isdisjoint(words(name)):
+            raise _not_nested(
+                f"the full fit has nothing like {name!r} (if its columns can form that one, fit "
+                "both again, since only their data can show it)"
+            )
+
+
+def _require_same_likelihood(estimates: Estimates, restricted: Task, full: Task) -> None:
+    """With other covariates, the full likelihood must still pass through the restricted fit."""
+    if estimates.is_maximum[0] and restricted.digest().data != full.digest().data:
+        value = full.batches[0].values(estimates.x)
+        if not np.isclose(value, estimates.loglik, rtol=_OUTSIDE, atol=_SAME_HEIGHT)[0]:
+            raise _not_nested("the function was given different covariates")
 
 
 def _is_judged_by_columns(label: str, declared: Coefficients, restricted: Task, full: Task) -> bool:
@@ -77,7 +107,7 @@ def _is_judged_by_columns(label: str, declared: Coefficients, restricted: Task, 
 
 
 def _fixed_values(task: Task, label: str) -> tuple[np.ndarray, np.ndarray]:
-    """Which coefficients are fixed, and their values with 0 for the others: a row for each column."""
+    """Which coefficients are fixed, and their values or else 0, with a row for each column."""
     positions = task.layout.leaves[label].positions
     positions = positions.reshape(len(positions), -1)
     is_fixed = task.start.fixed[positions]

@@ -67,10 +67,11 @@ def prediction(
     )
     if needs_mask:
         dataset = replace(dataset, arguments=arguments | {MASK: np.ones(dataset.rows, bool)})
-    function, units = by_name(fn, layout), None
-    if task.integration and task.integration.units and not _is_rowwise(function, layout, dataset):
-        is_fitted = reader is None and (has_fitted_rows or bool(new.recipes))
-        units = task.integration.units if is_fitted else _new_units(task, reader, dataset.rows)
+    function, units = by_name(fn, layout), task.integration.units if task.integration else None
+    if units is None or _is_rowwise(function, layout, dataset):
+        units = None
+    else:
+        units = _units_of(task, units, reader, dataset.rows)
         function = _by_unit(function, dataset, units)
     if dataset.levels:  # the fit's codes hold, unless this function computes with their numbers
         uses = usages(capture(function, layout, dataset.arguments, dataset.shared), dataset.levels)
@@ -124,15 +125,18 @@ def _is_rowwise(function: Function, layout: Layout, dataset: Dataset) -> bool:
     return form is not None and dataset.with_rows.keys().isdisjoint(whole)
 
 
-def _new_units(task: Task, reader: Reader | None, rows: int) -> Grouping:
-    """Arrays that are given by themselves are the rows of one unit."""
-    if reader is None:
+def _units_of(task: Task, fitted: Grouping, reader: Reader | None, rows: int) -> Grouping:
+    """Arrays that are given by themselves stand for the fitted rows, or for those of one unit."""
+    if reader is None and rows == len(fitted.codes):
+        return fitted
+    if reader is None and rows <= fitted.sizes.max():
         return Grouping(np.zeros(rows, int), 1)
     keys = group_keys(task.spec, task.keywords)[UNIT]
-    if not all(isinstance(key, str) and reader.table and key in reader.table.names for key in keys):
+    names = reader.table.names if reader and reader.table else {}
+    if reader is None or not all(isinstance(key, str) and key in names for key in keys):
         raise InputError(
-            "The fit has `unit`, so the function sees one unit at a time, but the new table does "
-            "not say which rows form one. Give `unit` as the name of a column that both tables have."
+            "The fit has `unit`, so the function sees one unit at a time, but the new data does "
+            "not say which rows form one. Pass a table, with `unit` naming a column of both."
         )
     return OneDataset(reader, task.data.request, Dataset({})).grouping(keys, "unit")
 
@@ -161,7 +165,7 @@ def _by_unit(function: Function, dataset: Dataset, units: Grouping) -> Function:
             results = [result.reshape(-1, *result.shape[2:]) for result in results]
         if len({result.shape[1:] for result in results}) > 1:
             raise InputError(
-                "With `unit`, the function must give a value for each row, or the same shape for each unit."
+                "With `unit`, the function must give a value for each row, or one shape for all."
             )
         order = np.concatenate([own.ravel() for own in (rows if is_by_row else members)])
         return jnp.concatenate(results)[np.argsort(order)]

@@ -19,7 +19,9 @@ from mlejax.solve.problem import Batch
 
 RANK_DEFICIENT = str(KINDS[Cause.NO_VARIANCE])
 # Variances here are ratios to those of the observed information.
-_NULL = 1e-7  # of the greatest; what is left of a zero once the solver has stopped
+_NULL = 1e-7  # of the greatest; the most that is left of a zero once the solver has stopped
+_ROUNDING = 1e-14  # of the greatest, for each unit of the information's condition number
+_RESIDUE = 1e3  # times the squared distance to the maximum, where the totals would be zero
 _ZERO = 1e-18
 _SUSPECT = 1e-5  # a determinant, over that of equal variances, which calls for a closer look
 _SHARE = 0.05  # of a parameter's variance that may lie in directions without any
@@ -46,11 +48,11 @@ def deficiencies(
         x, covariance = verdict.point.x[i], verdict.covariance[i]
         free = np.diag(covariance) > 0
         root = _root(covariance[np.ix_(free, free)])
-        values = (
-            task.layout.jacobian(x)[:, free] @ root
-            if not task.layout.is_plain
-            else np.eye(len(x))[:, free] @ root
-        )
+        values = (np.eye(len(x)) if task.layout.is_plain else task.layout.jacobian(x))[
+            :, free
+        ] @ root
+        slope = batch[[i]].at(x[None], Kind.GRADIENT).gradient[0, free] @ root
+        rounding = _ROUNDING * np.linalg.cond(root / np.linalg.norm(root, axis=1)[:, None]) ** 2
         lacks, fewest = np.zeros(len(values), bool), np.inf
         for matrices, own in zip(ways, evidence[i], strict=True):
             matrix = matrices[i][np.ix_(free, free)]
@@ -60,7 +62,8 @@ def deficiencies(
                     x[None], batch.datasets[[i]], Kind.OUTER
                 ).information[0]
                 scale = np.linalg.eigvalsh(root.T @ rows[np.ix_(free, free)] @ root)[-1]
-            lacking, is_saturated = _lacking(matrix, root, values, scale, own.units)
+            zero = np.clip(_RESIDUE * slope @ slope / unit + rounding * scale, 0, _NULL * scale)
+            lacking, is_saturated = _lacking(matrix, root, values, scale, zero, own.units)
             lacks, fewest = lacks | lacking, min(fewest, own.units) if is_saturated else fewest
         if task.options.cov == "opg" and lacks.any():  # which has no inverse then
             lacks = values.any(1)
@@ -88,18 +91,23 @@ def _root(covariance: np.ndarray) -> np.ndarray:
 
 
 def _lacking(
-    matrix: np.ndarray, root: np.ndarray, values: np.ndarray, scale: float, count: float
+    matrix: np.ndarray,
+    root: np.ndarray,
+    values: np.ndarray,
+    scale: float,
+    zero: float,
+    count: float,
 ) -> tuple[np.ndarray, bool]:
     """Which of the `values` lack a variance, and whether there are too few units for full rank."""
     variances, axes = np.linalg.eigh(root.T @ matrix @ root)
-    is_null, lengths = variances < max(_NULL * scale, _ZERO), (values**2).sum(1)
+    is_null, lengths = variances < max(zero, _ZERO), (values**2).sum(1)
     is_saturated = bool(is_null.any() and count - 1 <= (~is_null).sum())
     is_small = (values @ axes) ** 2 @ variances < _IMPLAUSIBLE * min(scale, 1) * lengths
     if is_saturated:
         # Most null directions are then a matter of chance, and harm no single parameter. Those
         # of coordinates whose own totals are all zero are not.
         steps = np.linalg.inv(root)
-        is_idle = np.diag(matrix) < _NULL * scale * (steps**2).sum(0)
+        is_idle = np.diag(matrix) < max(zero, _ZERO) * (steps**2).sum(0)
         null = np.linalg.qr(steps[:, is_idle])[0]
     else:
         null = axes[:, is_null]

@@ -72,7 +72,7 @@ def clustered(passes: Passes, ways: int, size: int) -> Clustered:
 
 
 def cluster_totals(pieces: Pieces, size: int, count: int = 0) -> np.ndarray:
-    """The total score of each cluster of the first grouping, of which there are at least `count`."""
+    """The total score of each cluster of the first grouping, which has at least `count`."""
     totals = np.zeros((count, size))
     for scores, (codes, *_) in pieces:
         low = int(codes.min())
