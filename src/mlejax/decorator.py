@@ -28,9 +28,7 @@ class Model(PicklableModel):
         return self.spec.function(*arguments, **keywords)
 
     def __repr__(self) -> str:
-        parameters, data = (
-            ", ".join(names) for names in (self.spec.declared, self.spec.data_arguments)
-        )
+        parameters, data = map(", ".join, (self.spec.declared, self.spec.data_arguments))
         return f"<mlejax model {self.spec.title}: parameters {parameters}; data {data or 'none'}>"
 
     def fit(self, data: PyTree = None, /, **keywords: PyTree) -> Fit:

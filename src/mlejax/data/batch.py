@@ -76,9 +76,6 @@ class ManyDatasets(Data):
         datasets = replace(own, stacked=recoded(own.stacked, codings), with_nulls=with_nulls)
         return replace(self, datasets=datasets, example=recoded(self.example, codings))
 
-    def again(self, values: list[PyTree]) -> Self:
-        return replace(self, reader=self.reader.again(values))
-
     def one(self, i: int) -> "OneOfMany":
         return OneOfMany(self.reader, self.request, self.datasets.one(i), self, i)
 
@@ -87,9 +84,8 @@ class ManyDatasets(Data):
         if isinstance(given, str) and given in self._columns:
             return self._columns[given]
         stored = self.reader.named(given) if isinstance(given, str) else given
-        is_shared = isinstance(stored, Shared) or (
-            isinstance(given, str) and isinstance(self.reader.data, Shared)
-        )
+        is_shared = isinstance(stored, Shared)
+        is_shared |= isinstance(given, str) and isinstance(self.reader.data, Shared)
         column, groups = self.reader.column(given, name, is_shared), self.datasets.groups
         if is_shared:
             rows = len(column.values)

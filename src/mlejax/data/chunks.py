@@ -45,11 +45,8 @@ def recut(chunks: Iterable[Dataset], rows: int) -> Iterator[Dataset]:
 
 def _with_rows(chunk: Dataset) -> tuple[dict[str, PyTree], np.ndarray | None, np.ndarray]:
     """The arguments that come from the stream, the weights, and the rows' positions."""
-    own = {
-        name: tree
-        for name, tree in chunk.unshared.items()
-        if any(np.ndim(leaf) for leaf in jax.tree.leaves(tree))
-    }
+    trees = chunk.unshared.items()
+    own = {name: tree for name, tree in trees if any(map(np.ndim, jax.tree.leaves(tree)))}
     kept = np.arange(chunk.rows) if chunk.kept is None else chunk.kept
     return own, chunk.weights, chunk.offset + kept
 

@@ -41,10 +41,9 @@ class Usage(NamedTuple):
 
 def codings_for(dataset: Dataset, usages: Mapping[str, Usage]) -> Codings:
     """The changes that `usages` call for. Labels that would pass for numbers are refused."""
-    numbers = {k for k in usages if are_numbers(dataset.levels[k]) and usages[k].is_number}
-    numbers |= {
-        k for k in usages if usages[k].partners & numbers and are_numbers(dataset.levels[k])
-    }
+    are_numeric = {k for k in usages if are_numbers(dataset.levels[k])}
+    numbers = {k for k in are_numeric if usages[k].is_number}
+    numbers |= {k for k in are_numeric if usages[k].partners & numbers}
     found: dict[str, Levels | None] = dict.fromkeys(numbers)
     for label in sorted(usages.keys() - numbers):
         column, usage = _column(dataset, label), usages[label]
@@ -80,10 +79,8 @@ def _sharing(label: str, dataset: Dataset, usages: Mapping[str, Usage]) -> set[s
         own = set(dataset.levels[current := pending.pop()])
         others = set(usages[current].partners)
         for other, side in usages[current].neighbours:  # as in a matrix of transitions
-            if (
-                not own.isdisjoint(dataset.levels[other])
-                and len({*own, *dataset.levels[other]}) <= side
-            ):
+            theirs = set(dataset.levels[other])
+            if own & theirs and len(own | theirs) <= side:
                 others.add(other)
         pending += others - found
         found |= others
@@ -106,9 +103,8 @@ def _common_levels(dataset: Dataset, labels: list[str]) -> Levels:
 
 def recoded(dataset: Dataset, codings: Codings) -> Dataset:
     levels = {k: own for k, own in {**dataset.levels, **codings}.items() if own is not None}
-    return replace(
-        dataset, arguments=recoded_leaves(dataset.arguments, dataset, codings), levels=levels
-    )
+    arguments = recoded_leaves(dataset.arguments, dataset, codings)
+    return replace(dataset, arguments=arguments, levels=levels)
 
 
 def recoded_leaves(
@@ -128,9 +124,6 @@ def recoded_leaves(
             return np.where(gaps, np.nan, table[np.where(gaps, 0, codes).astype(int)])
         return table[np.asarray(codes, int)]
 
-    return {
-        name: jax.tree.map_with_path(
-            lambda at, a, n=name: leaf(n + jax.tree_util.keystr(at), a), tree
-        )
-        for name, tree in arguments.items()
-    }
+    found = [leaf(label, codes) for label, codes in labelled(arguments).items()]
+    trees = jax.tree.unflatten(jax.tree.structure(list(arguments.values())), found)
+    return dict(zip(arguments, trees, strict=True))

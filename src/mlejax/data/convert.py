@@ -126,9 +126,8 @@ def _from_arrow(array: "pyarrow.Array", name: str) -> Column:
         return _from_series(nw.from_native(chunks, series_only=True), name)
     array = chunks.unify_dictionaries().combine_chunks()
     codes = array.indices.cast("int64").fill_null(-1).to_numpy()
-    return _from_distinct(
-        array.dictionary.to_pylist(), codes, name, _categorical(array.type.ordered)
-    )
+    labels, kind = array.dictionary.to_pylist(), _categorical(array.type.ordered)
+    return _from_distinct(labels, codes, name, kind)
 
 
 def _from_series(series: nw.Series, name: str) -> Column:
@@ -166,9 +165,7 @@ def _from_objects(items: list, name: str) -> Column:
     return _from_distinct(list(seen), codes, name)
 
 
-def _from_distinct(
-    items: list, codes: np.ndarray, name: str, kind: Content | None = None
-) -> Column:
+def _from_distinct(items: list, codes: Array, name: str, kind: Content | None = None) -> Column:
     """The column whose rows are ``items[codes]``, where -1 is a null."""
     items = [item.decode(errors="replace") if isinstance(item, bytes) else item for item in items]
     order = [i for i, item in enumerate(items) if not _is_missing(item)]
@@ -211,12 +208,8 @@ def _content_of(items: list, name: str) -> Content:
 def _spread(column: Column, rows: np.ndarray) -> Column:
     """``column[rows]``, where -1 is a null."""
     values = np.append(column.values, np.zeros(1, column.values.dtype))[rows]
-    nulls = rows < 0
-    return replace(
-        column,
-        values=np.asarray(values),
-        nulls=np.append(column.missing_rows(), True)[rows] if column.nulls is not None else nulls,
-    )
+    nulls = rows < 0 if column.nulls is None else np.append(column.missing_rows(), True)[rows]
+    return replace(column, values=np.asarray(values), nulls=nulls)
 
 
 def _numbers(items: tuple, name: str) -> np.ndarray:

@@ -82,10 +82,9 @@ def why_bad(datasets: Datasets, i: int) -> str:
     """The reason why dataset `i` is flagged by `Datasets.bad` or by `unusable`."""
     dataset = datasets.one(i)
     try:
-        if dataset.weights is not None and len(dataset.weights):
-            require_weights(dataset.weights, dataset.weight_kind, dataset.kept)
-            if not dataset.weights.any():
-                return ALL_ZERO
+        require_weights(dataset)
+        if dataset.weights is not None and len(dataset.weights) and not dataset.weights.any():
+            return ALL_ZERO
         require_finite(dataset)
     except InputError as error:
         return str(error)

@@ -54,9 +54,8 @@ def require_finite(dataset: Dataset) -> None:
         for word, flags in (nan_word, np.isnan(block)), ("infinite", np.isinf(block)):
             if count := int(flags.sum()):
                 amount = f"{count:,} {word} value{'s' * (count > 1)}"
-                findings[f"{where} has {amount} ({row_listing(numbers[flags.any(axis=1)])})."] = (
-                    word
-                )
+                listed = row_listing(numbers[flags.any(axis=1)])
+                findings[f"{where} has {amount} ({listed})."] = word
         if len(findings) >= _MOST_FINDINGS:
             break
     if findings:

@@ -71,9 +71,8 @@ def parse(text: str, argument: str, names: Container[str]) -> Formula:
             f"names that have spaces or signs. {str(error).splitlines()[0]}"
         ) from None
     calls = [node for node in nodes if isinstance(node, ast.Call)]
-    inside = [
-        n for c in calls if ast.unparse(c.func) == "C" and c.args for n in ast.walk(c.args[0])
-    ]
+    categorical = [call.args[0] for call in calls if ast.unparse(call.func) == "C" and call.args]
+    inside = [node for argument in categorical for node in ast.walk(argument)]
     functions = {ast.unparse(call.func) for call in calls}
     functions |= {ast.unparse(node) for node in nodes if _may_reach_other_rows(node)}
     tests = [n for test in nodes if isinstance(test, ast.Compare) for n in ast.walk(test)]

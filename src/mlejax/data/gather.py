@@ -88,9 +88,8 @@ def gather(reader: Reader, request: Request) -> Inputs:
             arguments[name] = reader.argument(value, marked)
         if marked:
             common.add(name)
-    inputs = Inputs(
-        arguments, frozenset(common), recipes, formulas, whole, *_weights(reader, request)
-    )
+    weights, kind = _weights(reader, request)
+    inputs = Inputs(arguments, frozenset(common), recipes, formulas, whole, weights, kind)
     for name, formula in formulas.items():
         if not formula.variables:
             arguments[name] = {"": _row_counter(reader, inputs, formula)}

@@ -55,12 +55,12 @@ class Data(ABC):
     def locate(self, rows: np.ndarray, dataset: int = 0) -> np.ndarray:
         """Positions among the terms, as positions in the data before any rows were dropped."""
 
-    @abstractmethod
-    def recoded(self, codings: Codings) -> Self: ...
+    def recoded(self, codings: Codings) -> Self:
+        return replace(self, example=recoded(self.example, codings))
 
-    @abstractmethod
     def again(self, values: list[PyTree]) -> Self:
         """Ready to read `values`, which are given after the fit, for the same rows."""
+        return replace(self, reader=self.reader.again(values))
 
     def realistic(self) -> Dataset:
         """Rows on which to try the function out."""
@@ -86,12 +86,6 @@ class OneDataset(Data):
 
     def locate(self, rows: np.ndarray, dataset: int = 0) -> np.ndarray:
         return self.example.locate(rows)
-
-    def recoded(self, codings: Codings) -> Self:
-        return replace(self, example=recoded(self.example, codings))
-
-    def again(self, values: list[PyTree]) -> Self:
-        return replace(self, reader=self.reader.again(values))
 
     def whole_column(self, given: PyTree, name: str) -> Column:
         """A column of the table or an array, with the rows that were dropped too."""

@@ -41,21 +41,11 @@ def bind_many(reader: Reader, by: PyTree, request: Request) -> Datasets:
     arguments, with_nulls, weights = jax.tree.map(
         lambda leaf: _stacked(leaf, omitted), (arguments, with_nulls, dataset.weights)
     )
-    return Datasets(
-        keys=np.arange(count) if groups is None else groups.keys,
-        stacked=replace(
-            dataset,
-            arguments={name: arguments[name] for name in dataset.arguments},
-            weights=weights,
-            kept=None,
-        ),
-        groups=groups,
-        bad=bad,
-        dropped=kept is not None or (groups is not None and int(groups.offsets[-1]) < groups.rows),
-        omitted=omitted,
-        kept=kept,
-        with_nulls=with_nulls,
-    )
+    arguments = {name: arguments[name] for name in dataset.arguments}
+    stacked = replace(dataset, arguments=arguments, weights=weights, kept=None)
+    keys = np.arange(count) if groups is None else groups.keys
+    dropped = kept is not None or (groups is not None and int(groups.offsets[-1]) < groups.rows)
+    return Datasets(keys, stacked, bad, groups, dropped, omitted, kept, with_nulls)
 
 
 def _weights_are_shared(data: PyTree, request: Request) -> bool:
@@ -65,18 +55,14 @@ def _weights_are_shared(data: PyTree, request: Request) -> bool:
 def _split(reader: Reader, by: PyTree, request: Request) -> tuple[Inputs, Groups | None]:
     """The inputs, with bare numbers counted as shared and any long table sorted into groups."""
     inputs = gather(reader, request)
-    numbers = {
-        name
-        for name, tree in inputs.arguments.items()
-        if not any(column.values.ndim for column in jax.tree.leaves(tree))
-    }
+    trees = inputs.arguments.items()
+    numbers = {k for k, tree in trees if not any(c.values.ndim for c in jax.tree.leaves(tree))}
     inputs = replace(inputs, shared=inputs.shared | numbers)
     if by is None:
         designs = [inputs.arguments[name] for name in inputs.formulas.keys() - inputs.shared]
         is_frame = reader.table is not None and reader.table.length is not None
-        if not all(map(_has_rows, jax.tree.leaves(designs))) or (
-            is_frame and not any(map(_has_rows, inputs.columns()))
-        ):
+        is_flat = is_frame and not any(map(_has_rows, inputs.columns()))
+        if is_flat or not all(map(_has_rows, jax.tree.leaves(designs))):
             raise InputError(
                 'Say which rows of the table form a dataset, with by="column". If the table '
                 "describes the rows of every dataset alike, pass mle.shared(table)."

@@ -21,7 +21,6 @@ from mlejax.data.records import Dataset, Request
 from mlejax.data.single import drop_missing, encode
 from mlejax.data.sources import Stream
 from mlejax.data.table import Shared, Table, as_table
-from mlejax.data.weights import require_weights
 from mlejax.errors import InputError, listing
 
 CHUNK_ROWS = 250_000
@@ -174,13 +173,6 @@ def _columns(data: PyTree, names: list[str], is_number: dict[str, bool]) -> Colu
         if is_number.setdefault(name, number) != number:
             raise InputError(f"The schema changed: {column.name} holds both numbers and text.")
     return columns
-
-
-def encoded(inputs: Inputs, fitted: Dataset) -> Dataset:
-    chunk = encode(inputs, fitted)
-    if chunk.weights is not None:
-        require_weights(chunk.weights, chunk.weight_kind, chunk.kept, chunk.offset)
-    return chunk
 
 
 def _checksum(columns: Columns) -> int:

@@ -146,9 +146,8 @@ class Reader:
         items = value if isinstance(value, list | tuple | range) else [value]
         if self.table is None or not 0 < len(items) <= len(self.table.names):
             return
-        if all(
-            isinstance(i, int | np.integer) and self.table.names.get(str(i)) == i for i in items
-        ):
+        known = self.table.names
+        if all(isinstance(i, int | np.integer) and known.get(str(i)) == i for i in items):
             names = [str(item) for item in items]
             raise InputError(
                 f"{argument}={value!r} could be data, or could name columns of the table. Write "

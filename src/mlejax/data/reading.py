@@ -1,6 +1,7 @@
 """Reading the user's data, once, as whichever kind of `Data` it is."""
 
 from collections import deque
+from typing import Literal
 
 import numpy as np
 
@@ -15,24 +16,18 @@ from mlejax.data.single import bind
 from mlejax.data.sources import Stream
 from mlejax.data.streamed import StreamedData, bind_stream
 from mlejax.data.table import snapshot
-from mlejax.data.traced import TracedDataset, bind_traced
+from mlejax.data.traced import bind_traced
 from mlejax.errors import InputError
 
+Method = Literal["fit", "fit_many", "estimate"]
 
-def read_one(data: PyTree, request: Request) -> Data:
+
+def read(data: PyTree, request: Request, method: Method, by: PyTree = None) -> Data:
+    if method == "fit_many":
+        return _many(Reader(data, stacked=by is None), request, snapshot(by))
+    if method == "estimate":
+        return bind_traced(data, request)
     return bind_stream(data, request) if isinstance(data, Stream) else _one(Reader(data), request)
-
-
-def read_many(data: PyTree, request: Request, by: PyTree) -> ManyDatasets:
-    if isinstance(data, Stream):
-        raise InputError("Streams are for `fit`. `fit_many` takes data in memory.")
-    return _many(Reader(data, stacked=by is None), request, snapshot(by))
-
-
-def read_traced(data: PyTree, request: Request) -> TracedDataset:
-    if isinstance(data, Stream):
-        raise InputError("`estimate` takes data in memory. Use `fit` for a stream.")
-    return bind_traced(data, request)
 
 
 def read_again(data: Data, request: Request) -> Data:
@@ -51,8 +46,7 @@ def read_again(data: Data, request: Request) -> Data:
 
 
 def _one(reader: Reader, request: Request) -> OneDataset:
-    dataset = bind(reader, request)
-    return OneDataset(reader, request, dataset)
+    return OneDataset(reader, request, bind(reader, request))
 
 
 def _many(reader: Reader, request: Request, by: PyTree) -> ManyDatasets:

@@ -50,10 +50,9 @@ class Request:
             and self.keywords.get(name) is not earlier.keywords.get(name)
         }
         for name in "freq_weights", "sampling_weights":
-            if getattr(earlier, name) is not None and getattr(earlier, name) is not getattr(
-                self, name
-            ):
-                replaced[name] = getattr(earlier, name)
+            old = getattr(earlier, name)
+            if old is not None and old is not getattr(self, name):
+                replaced[name] = old
         return self.with_bystanders(replaced)
 
 
@@ -80,9 +79,7 @@ class Dataset:
     weight_kind: WeightKind | None = None
     kept: np.ndarray | None = None  # positions before dropping, counted from `offset`
     offset: int = 0  # where this chunk starts in its stream
-    recipes: dict[str, str | list[str]] = field(
-        default_factory=dict
-    )  # column name, names or formula
+    recipes: dict[str, str | list[str]] = field(default_factory=dict)  # names or a formula
     formulas: dict[str, Formula] = field(default_factory=dict)
     whole: str | None = None  # the argument that received all of the positional data
     # For each of `levels`: what messages call that column, and what it was stored as.

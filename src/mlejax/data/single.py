@@ -40,10 +40,9 @@ def bind(reader: Reader, request: Request, fitted: Dataset | None = None) -> Dat
     if fitted is not None:
         known = {name: own for name, own in fitted.formulas.items() if name in dataset.formulas}
         require_formulas_for_new_rows(known)
-    if dataset.weights is not None:
-        require_weights(dataset.weights, dataset.weight_kind, dataset.kept)
-        if not dataset.weights.any():
-            raise InputError(ALL_ZERO)
+    require_weights(dataset)
+    if dataset.weights is not None and not dataset.weights.any():
+        raise InputError(ALL_ZERO)
     return dataset
 
 
@@ -56,9 +55,8 @@ def drop_missing(inputs: Inputs) -> Inputs:
     if len({len(column.values) for column in columns}) > 1:
         raise cannot_line_up([f"{column.name} has {len(column.values):,}" for column in columns])
     kept = np.flatnonzero(~np.any(gaps, axis=0))
-    return replace(
-        inputs.map(lambda c: c.take(kept) if c.values.ndim else c), kept=kept, length=len(gaps[0])
-    )
+    complete = inputs.map(lambda c: c.take(kept) if c.values.ndim else c)
+    return replace(complete, kept=kept, length=len(gaps[0]))
 
 
 def cannot_line_up(counts: list[str]) -> InputError:

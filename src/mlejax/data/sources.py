@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 
 _BUFFER_BYTES = 2**16  # per column; without a buffer, Arrow reads whole row groups
 _NOTES = (".md", ".txt", ".json", ".log", ".yaml", ".yml", ".html", ".crc")  # beside the data
+
+_reading = partial(
+    reading,
+    advice="It may be truncated or corrupt or not Parquet, or its schema may have changed; write "
+    "it again, or leave it out.",
+)
 
 Tables = Iterator[tuple[str, PyTree]]  # each with a phrase that says where it is from
 
@@ -75,14 +81,6 @@ def _files(pattern: str) -> list[Path]:
     if not (files := sorted(file.absolute() for file in found if file.is_file())):
         raise InputError(f"The stream is empty: there is no Parquet file at {pattern!r}.")
     return files
-
-
-def _reading(origin: str) -> AbstractContextManager[None]:
-    return reading(
-        origin,
-        "It may be truncated or corrupt or not Parquet, or its schema may have changed; write it "
-        "again, or leave it out.",
-    )
 
 
 def _parquet_outline(paths: list[Path]) -> PyTree:

@@ -9,7 +9,6 @@ import numpy as np
 
 from mlejax.arrays import PyTree
 from mlejax.data.chunks import chunk_rows, recut
-from mlejax.data.codes import Codings, recoded
 from mlejax.data.column import Column
 from mlejax.data.digest import Checksums, Digest
 from mlejax.data.finite import require_finite
@@ -17,7 +16,6 @@ from mlejax.data.gather import gather
 from mlejax.data.interface import Data
 from mlejax.data.passes import (
     Passes,
-    encoded,
     encoding_of,
     located,
     read_ahead,
@@ -28,8 +26,9 @@ from mlejax.data.passes import (
 from mlejax.data.reader import Reader
 from mlejax.data.records import Dataset, Request
 from mlejax.data.sampling import spread_rows
+from mlejax.data.single import encode
 from mlejax.data.sources import Stream
-from mlejax.data.weights import ALL_ZERO
+from mlejax.data.weights import ALL_ZERO, require_weights
 from mlejax.errors import InputError
 
 _SAMPLE_BYTES = 2**26
@@ -76,7 +75,8 @@ class StreamedData(Data):
     def _chunks(self, others: Sequence[str]) -> Generator[tuple[Dataset, list[Column]]]:
         for origin, columns, inputs in self.passes.read(self.table_rows, others):
             with located(origin):
-                chunk = encoded(inputs, self.example)
+                chunk = encode(inputs, self.example)
+                require_weights(chunk)
                 if self.request.missing != "keep":
                     require_finite(chunk)
                 chunk = _in_types_of(self.example, chunk)
@@ -116,9 +116,6 @@ class StreamedData(Data):
             inside = (rows >= first) & (rows < first + chunk.rows)
             found[inside], first = chunk.locate(rows[inside] - first), first + chunk.rows
         return found
-
-    def recoded(self, codings: Codings) -> Self:
-        return replace(self, example=recoded(self.example, codings))
 
     def again(self, values: list[PyTree]) -> Self:
         return self  # every pass is held against the first

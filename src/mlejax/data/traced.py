@@ -61,13 +61,9 @@ def bind_traced(data: PyTree, request: Request) -> TracedDataset:
     sources = {name: _source_of(name, dataset, data, request) for name in dataset.arguments}
     weights = request.weights
     weights = data[weights] if isinstance(weights, str) and is_traced(data) else weights
-    return TracedDataset(
-        reader,
-        request,
-        dataset,
-        {name: value for name, value in sources.items() if is_traced(value)},
-        jnp.asarray(weights, float) if is_traced(weights) else None,
-    )
+    traced = {name: value for name, value in sources.items() if is_traced(value)}
+    weights = jnp.asarray(weights, float) if is_traced(weights) else None
+    return TracedDataset(reader, request, dataset, traced, weights)
 
 
 def is_traced(tree: PyTree) -> bool:

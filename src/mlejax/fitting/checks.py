@@ -53,15 +53,15 @@ def require_supported(
             f"`{method}` does not take random effects, `unit`, `quadrature` or `reml`. "
             "Call `fit` on each dataset."
         )
+    if is_stream and method != "fit":
+        raise InputError(f"`{method}` takes data in memory. Streams are for `fit`.")
     if integrates and is_stream:
         raise InputError(
             "Random effects, `unit` and `reml` need all the rows at once, which a stream does "
             "not give. Read the columns that the model uses into a table."
         )
     if options.batch_size is not None and (integrates or method == "fit_many"):
-        raise InputError(
-            "`batch_size` is for `fit`, and not with random effects, `unit` or `reml`."
-        )
+        raise InputError("`batch_size` is for `fit`, without random effects, `unit` or `reml`.")
     others = (name for name in keywords if not bears_on_data(name) and name not in _FOR_ESTIMATE)
     for name in others if method == "estimate" else ():
         raise InputError(
@@ -82,9 +82,7 @@ def check_before(task: Task) -> None:
     elif task.spec.random:
         _require_own_effects(task)
     elif any(b.lengths is not None and b.likelihood.terms.samples > 1 for b in task.buckets):
-        raise InputError(
-            f"A function that takes `{MASK}` must return one vector of terms, not several."
-        )
+        raise InputError(f"A function that takes `{MASK}` must return a single vector of terms.")
     for use in _uses(task):
         require(task, use)
     _require_weights_fit(task)
@@ -174,9 +172,8 @@ def _require_splittable(task: Task) -> None:
             _require_declared_independent(task, "A stream", obstacle)
             _require_terms(task, "A stream")
         return
-    if mixing := [
-        call for own in task.data.example.formulas.values() for call in mixing_calls(own)
-    ]:
+    formulas = task.data.example.formulas.values()
+    if mixing := [call for own in formulas for call in mixing_calls(own)]:
         obstacle = obstacle or f"a formula calls {listing(mixing)}, which may depend on other rows"
     if obstacle:
         raise InputError(
@@ -195,10 +192,8 @@ def _require_own_effects(task: Task) -> None:
         _require_declared_independent(task, "A random effect", likelihood.obstacle, advice)
         return
     for name in task.spec.random:
-        if (
-            likelihood.labels.index(name),
-            0,
-        ) not in form.columns or form.count != task.data.example.rows:
+        is_by_row = (likelihood.labels.index(name), 0) in form.columns
+        if not is_by_row or form.count != task.data.example.rows:
             raise InputError(
                 f"The function does not use the random effect {name!r} row by row. It arrives "
                 f"with one entry for each row, so it needs no indexing. {advice.strip()}"
@@ -248,9 +243,7 @@ def _refuse_mean(task: Task) -> None:
     if likelihood.mean != Mean.NO:
         refusal = mean_refusal(dataset.rows or int(likelihood.terms.count))
         is_stream = isinstance(task.data, StreamedData)
-        raise (
-            InputError(f"{refusal} On a stream it would count one chunk.") if is_stream else refusal
-        )
+        raise InputError(f"{refusal}{' On a stream it would count one chunk.' * is_stream}")
 
 
 def _require_jeffreys_possible(task: Task) -> None:
@@ -264,9 +257,8 @@ def require_same_function(task: Task) -> None:
     """Refuse to trace a function again for an old fit, if it is no longer the one fitted."""
     fitted, dataset = task.traces[-1]
     # Some traces, such as those with a callback, never equal each other, and so show nothing.
-    if not (now := task.tracer(dataset)).computes_as(fitted) and now.computes_as(
-        task.tracer(dataset)
-    ):
+    now = task.tracer(dataset)
+    if not now.computes_as(fitted) and now.computes_as(task.tracer(dataset)):
         raise InputError(
             "The model's function no longer computes what was fitted: a global, a closure or a "
             "helper that it reads has changed. Restore that, or call `fit` for the changed model."

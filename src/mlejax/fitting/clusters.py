@@ -24,9 +24,7 @@ def coded_clusters(task: Task, cov: Cluster) -> Cluster:
     data = task.data
     if isinstance(cov, Survey):
         if not isinstance(data, OneDataset):
-            raise InputError(
-                "`survey` needs one dataset in memory: use `fit` on a table or on arrays."
-            )
+            raise InputError("`survey` needs one dataset in memory: `fit` a table or arrays.")
         cov = _design(data, cov)
     elif isinstance(data, OneDataset):
         cov = replace(cov, groups=tuple(data.grouping([g], "cluster").codes for g in cov.groups))
@@ -37,9 +35,8 @@ def coded_clusters(task: Task, cov: Cluster) -> Cluster:
     if task.integration is None or (terms := task.integration.terms) is None:
         return cov
     why = "the group is one term of the likelihood, which a cluster cannot split"
-    return replace(
-        cov, groups=tuple(terms.common(codes, "The cluster", why) for codes in cov.groups)
-    )
+    groups = tuple(terms.common(codes, "The cluster", why) for codes in cov.groups)
+    return replace(cov, groups=groups)
 
 
 def labels_in(cov: object) -> list[PyTree]:
@@ -69,13 +66,9 @@ def _design(data: OneDataset, cov: Survey) -> Survey:
     for column in columns.values():
         is_known &= ~column.missing_rows()
     columns, is_fitted = {k: c.take(is_known) for k, c in columns.items()}, is_fitted[is_known]
-    strata, units = (
-        Grouping.of([columns[role]]).codes if role in columns else default
-        for role, default in (
-            ("stratum", 0 * is_fitted),
-            ("sampling unit", np.arange(len(is_fitted))),
-        )
-    )
+    codes = {role: Grouping.of([column]).codes for role, column in columns.items()}
+    strata = codes.get("stratum", 0 * is_fitted)
+    units = codes.get("sampling unit", np.arange(len(is_fitted)))
     units = intersected(strata, units)  # strata may use the same labels for their units
     sampled = np.bincount(strata[firsts := np.unique(units, return_index=True)[1]])[strata]
     is_lonely, population = sampled == 1, None

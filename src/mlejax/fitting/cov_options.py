@@ -11,13 +11,10 @@ from mlejax.errors import InputError, suggestion
 
 # In each factor n counts the rows, k the parameters and G the clusters.
 NO_FACTOR, SMALLEST = "1", "min G/(G-1)"
-_ROBUST = {"none": NO_FACTOR, "r": NO_FACTOR, "statsmodels": NO_FACTOR, "hc0": NO_FACTOR}
-_ROBUST |= {"stata": "n/(n-1)", "survey": "n/(n-1)", "hc1": "n/(n-k)"}
-_CLUSTER = {"none": NO_FACTOR, "r": "G/(G-1)", "stata": "G/(G-1)", "hc0": "G/(G-1)"}
-_CLUSTER |= dict.fromkeys(("statsmodels", "hc1"), "G/(G-1) (n-1)/(n-k)")
-_CLUSTER |= {"smallest": SMALLEST}
-_HAC = {"none": NO_FACTOR, "r": NO_FACTOR, "statsmodels": NO_FACTOR, "hc0": NO_FACTOR}
-_HAC |= {"hc1": "n/(n-k)"}
+_HAC = dict.fromkeys(("none", "r", "statsmodels", "hc0"), NO_FACTOR) | {"hc1": "n/(n-k)"}
+_ROBUST = _HAC | {"stata": "n/(n-1)", "survey": "n/(n-1)"}
+_CLUSTER = dict.fromkeys(("r", "stata", "hc0"), "G/(G-1)") | {"none": NO_FACTOR}
+_CLUSTER |= dict.fromkeys(("statsmodels", "hc1"), "G/(G-1) (n-1)/(n-k)") | {"smallest": SMALLEST}
 
 
 @dataclass(frozen=True)
@@ -57,11 +54,6 @@ class Hac:
 
 Cov = Robust | Cluster | Hac | Literal["observed", "opg", "robust"] | None
 _NAMED = ("auto", "observed", "opg", "robust")
-
-
-def has_dependent_rows(cov: Cov) -> bool:
-    """Whether `cov` says that the rows are not an independent sample, as the likelihood has it."""
-    return isinstance(cov, Cluster | Hac)
 
 
 def checked_kind(cov: PyTree, weight_kind: WeightKind | None) -> Cov:

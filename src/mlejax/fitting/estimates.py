@@ -1,7 +1,7 @@
 """A batch of verdicts on the scale that the function sees."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from statistics import NormalDist
@@ -63,9 +63,8 @@ def brief_of(
         # A bound can pin other elements too, as 1 in a simplex pins the rest at 0.
         can_move = layout.jacobian(np.full(layout.box.shape[1], 0.3)).any(1)
         errors[(errors == 0) & can_move & verdict.causes.any(1, keepdims=True)] = np.nan
-    return Brief(values, errors, verdict.causes, verdict.iterations, verdict.redundant).blanked(
-        fixed
-    )
+    brief = Brief(values, errors, verdict.causes, verdict.iterations, verdict.redundant)
+    return brief.blanked(fixed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,14 +78,15 @@ class Estimates:
     free_count: int
     loglik: np.ndarray
     nobs: np.ndarray
-    penalty: np.ndarray | None = field(default=None, kw_only=True)  # which `loglik` leaves out
-    errors_kind: Errors = field(default=Errors.OBSERVED, kw_only=True)
-    cov_type: str = field(default="observed information", kw_only=True)
-    history: tuple[Step, ...] = field(default=(), kw_only=True)  # a batch keeps none
+    _: KW_ONLY
+    penalty: np.ndarray | None = None  # which `loglik` leaves out
+    errors_kind: Errors = Errors.OBSERVED
+    cov_type: str = "observed information"
+    history: tuple[Step, ...] = ()  # a batch keeps none
     # By dataset: other maxima, why it could not be fitted, and problems that no `Cause` records.
-    rivals: Mapping[int, list[Rival]] = field(default_factory=dict, kw_only=True)
-    rejected: Mapping[int, str] = field(default_factory=dict, kw_only=True)
-    notes: Mapping[int, tuple[Problem, ...]] = field(default_factory=dict, kw_only=True)
+    rivals: Mapping[int, list[Rival]] = field(default_factory=dict)
+    rejected: Mapping[int, str] = field(default_factory=dict)
+    notes: Mapping[int, tuple[Problem, ...]] = field(default_factory=dict)
 
     def one(self, i: int) -> "Estimates":
         def details() -> tuple[Verdict, np.ndarray | None]:
@@ -132,11 +132,9 @@ class Estimates:
     @cached_property
     def worst(self) -> np.ndarray:
         """Each dataset's gravest `Cause`."""
-        worst = np.zeros(len(self.loglik), np.int8)
-        faults = np.flatnonzero(self.brief.causes)
-        np.maximum.at(
-            worst, faults // self.brief.causes.shape[1], self.brief.causes.ravel()[faults]
-        )
+        worst, causes = np.zeros(len(self.loglik), np.int8), self.brief.causes
+        faults = np.flatnonzero(causes)
+        np.maximum.at(worst, faults // causes.shape[1], causes.ravel()[faults])
         return worst
 
     @property
@@ -205,10 +203,8 @@ class Estimates:
         with np.errstate(all="ignore"):
             path = chart(values, lower, upper, True)
             steps = np.array([-1, 1]) * normal_quantile(level) * self.brief.errors[..., None]
-            limits = np.where(
-                path.is_curved, moved(values, path, steps / path.rate), values + steps
-            )
-        return np.clip(limits, lower, upper)
+            curved = moved(values, path, steps / path.rate)
+        return np.clip(np.where(path.is_curved, curved, values + steps), lower, upper)
 
     @property
     def can_be_zero(self) -> np.ndarray:

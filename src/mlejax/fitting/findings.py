@@ -40,9 +40,7 @@ def problems_in(task: Task, estimates: Estimates, i: int) -> tuple[Problem, ...]
     with np.errstate(all="ignore"):
         found = tuple(problems_of(verdict, task.layout, perfect_rows))
     if rivals := estimates.rivals.get(i):
-        found += (
-            multimodal(task.layout, verdict.point.x, float(verdict.point.value), list(rivals)),
-        )
+        found += (multimodal(task.layout, verdict.point.x, float(verdict.point.value), [*rivals]),)
     return found + notes
 
 

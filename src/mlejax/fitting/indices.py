@@ -74,11 +74,9 @@ def _in_rows(task: Task, dataset: Dataset, x: np.ndarray) -> np.ndarray | None:
     return dataset.locate(rows) if rows.size else None
 
 
-def _in_integral(
-    integration: Integration, dataset: Dataset, theta: np.ndarray
-) -> np.ndarray | None:
+def _in_integral(integration: Integration, data: Dataset, theta: np.ndarray) -> np.ndarray | None:
     def both(theta: jnp.ndarray) -> list[jnp.ndarray]:
-        marginals = (integration.marginal(dataset, is_strict) for is_strict in (False, True))
+        marginals = (integration.marginal(data, is_strict) for is_strict in (False, True))
         return [jnp.append(*own.without_effects(theta)) for own in marginals]
 
     return np.zeros(0, int) if _differ(*computed(both, theta)).any() else None
@@ -93,10 +91,8 @@ def _in_batch(task: Task, x: np.ndarray) -> dict[int, str]:
             continue
         own = x[bucket.datasets] if len(x) > 1 else np.repeat(x, len(bucket.datasets), axis=0)
         strict = bucket_part(task, replace(bucket, likelihood=bucket.likelihood.strict()))
-        both = (
-            p.without_jeffreys.evaluate(own, bucket.datasets, Kind.GRADIENT).value
-            for p in (part, strict)
-        )
+        objectives = part.without_jeffreys, strict.without_jeffreys
+        both = (each.evaluate(own, bucket.datasets, Kind.GRADIENT).value for each in objectives)
         message = _message(whole, doubtful, np.zeros(0))
         found |= dict.fromkeys(bucket.datasets[_differ(*both)].tolist(), message)
     if found and len(found) == sum(len(bucket.datasets) for bucket in task.buckets):
@@ -109,9 +105,7 @@ def doubtful_indices(likelihood: Likelihood) -> Doubtful:
     program = likelihood.terms.program
     values = {**program.literals, **dict(zip(program.inputs[1:], likelihood.arrays, strict=True))}
     ranges = ((index, index_range(index, values)) for index in indices(program))
-    return [
-        (index, span) for index, span in ranges if not span or span[0] < 0 or span[1] >= index.size
-    ]
+    return [(own, span) for own, span in ranges if not span or span[0] < 0 or span[1] >= own.size]
 
 
 def _differ(a: np.ndarray, b: np.ndarray) -> np.ndarray:

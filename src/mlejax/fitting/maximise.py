@@ -38,17 +38,11 @@ def maximise(task: Task) -> tuple[Task, Estimates]:
         except NoProof as obstacle:
             return maximise(without_row_form(task, obstacle))
         integration = task.integration
-        if (
-            not integration
-            or len(integration.rules) == 1
-            or task.count
-            or not estimates.is_maximum[0]
-        ):
+        if not (integration and integration.rules[1:] and estimates.is_maximum[0]) or task.count:
             return task, estimates
         points, more, *others = integration.rules
-        finer = with_objectives(
-            replace(task, integration=replace(integration, rules=(more, *others)))
-        )
+        finer = replace(task, integration=replace(integration, rules=(more, *others)))
+        finer = with_objectives(finer)
         shift = shift_under(finer, task, estimates)
     if others and shift > UNNOTICED:
         return maximise(finer.started_at(estimates.x))
@@ -57,12 +51,10 @@ def maximise(task: Task) -> tuple[Task, Estimates]:
 
 
 def _of_one(task: Task) -> Estimates:
-    options, context = task.options, task.context
+    options, context, is_jeffreys = task.options, task.context, task.options.penalty == "jeffreys"
     with Progress(options.progress, task.spec.title, " steps") as progress:
         log = Log(options.verbose, progress, task.layout)
-        x, options = (
-            _jeffreys_start(task) if options.penalty == "jeffreys" else (task.start.x, options)
-        )
+        x, options = _jeffreys_start(task) if is_jeffreys else (task.start.x, options)
         context = replace(context, settings=replace(context.settings, observe=log))
         outcome = best_maximum(task.batches[0], x, options, context, needs_hessian(task))
     if outcome is None:
@@ -105,9 +97,8 @@ def _of_batch(task: Task, count: int) -> Estimates:
 
     if task.layout.is_plain:
         errors = np.sqrt(np.abs(tally.variances))
-        brief = Brief(tally.x, errors, tally.causes, tally.iterations, tally.redundant).blanked(
-            start.fixed
-        )
+        brief = Brief(tally.x, errors, tally.causes, tally.iterations, tally.redundant)
+        brief = brief.blanked(start.fixed)
     else:
         brief = brief_of(task.layout, *details(), start.fixed)
     estimates = _assembled(task, brief, details, tally.x, tally.value)
@@ -124,9 +115,8 @@ def _assembled(
 ) -> Estimates:
     penalty, start = _penalty(task, x, value), task.start
     loglik, free = value if penalty is None else value - penalty, int((~start.held).sum())
-    return Estimates(
-        task.layout, brief, details, start.fixed, free, loglik, task.nobs, penalty=penalty
-    )
+    fixed, nobs = start.fixed, task.nobs
+    return Estimates(task.layout, brief, details, fixed, free, loglik, nobs, penalty=penalty)
 
 
 def _penalty(task: Task, x: np.ndarray, value: np.ndarray) -> np.ndarray | None:

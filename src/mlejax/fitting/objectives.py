@@ -68,12 +68,9 @@ def _for_batch(task: Task) -> Task:
     for bucket in task.buckets:
         terms[as_index(bucket.datasets)] = bucket.nobs
     kind = "independent rows" if task.likelihood.rows else "whole datasets"
-    return replace(
-        task,
-        parts=tuple(bucket_part(task, bucket) for bucket in task.buckets),
-        path=Path(f"lanes of {kind}", task.likelihood.obstacle),
-        nobs=np.round(task.data.nobs(terms)),
-    )
+    parts = tuple(bucket_part(task, bucket) for bucket in task.buckets)
+    path = Path(f"lanes of {kind}", task.likelihood.obstacle)
+    return replace(task, parts=parts, path=path, nobs=np.round(task.data.nobs(terms)))
 
 
 def bucket_part(task: Task, bucket: Bucket) -> Part:
@@ -92,12 +89,8 @@ def lane_part(
     if task.options.penalty != "jeffreys":
         return Part(datasets, form.likelihood, plain := objective(form, rules=rules), plain)
     own = form.likelihood, form.is_own, form.is_checked, form.rows, form.platform
-    return Part(
-        datasets,
-        form.likelihood,
-        objective(JeffreysForm(*own, _free(task)), rules=rules),
-        objective(form),
-    )
+    penalised = objective(JeffreysForm(*own, _free(task)), rules=rules)
+    return Part(datasets, form.likelihood, penalised, objective(form))
 
 
 def _free(task: Task) -> tuple[int, ...]:

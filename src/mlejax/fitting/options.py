@@ -48,12 +48,14 @@ class Options:
     @property
     def integrates(self) -> bool:
         """Whether the terms are to be integrated or summed by group, random effects apart."""
-        return any(
-            own is not None and own is not False for own in (self.unit, self.quadrature, self.reml)
-        )
+        given = self.unit, self.quadrature, self.reml
+        return any(own is not None and own is not False for own in given)
 
 
 _NAMES = [field.name for field in fields(Options)]
+_SOLVERS = ("auto", "newton", "bhhh", "lbfgs")
+# Options that are whole numbers, each with its default and its least value.
+_COUNTS = (("starts", "auto", 1), ("max_iter", None, 0), ("batch_size", None, 1), ("seed", 0, 0))
 _READ = ("freq_weights", "sampling_weights", "missing", "unit")  # the options that bear on the data
 
 
@@ -95,37 +97,24 @@ def split_keywords(spec: Specification, keywords: Keywords) -> tuple[Options, Re
             f"{suggestion(name, [*spec.data_arguments, *_NAMES])} The data arguments are "
             f"{listing(list(spec.data_arguments)) or 'none'}; the options are {', '.join(_NAMES)}."
         )
-    given: Keywords = {
-        name: own for name, own in {"cov": "auto", **keywords}.items() if name not in data
-    }
+    given: Keywords = {k: own for k, own in {"cov": "auto", **keywords}.items() if k not in data}
     options = _checked(Options(**given))
     weights = options.freq_weights, options.sampling_weights
     own = {name: data[name] for name in data.keys() & spec.data_arguments.keys()}
     groups = group_keys(spec, keywords)
     beside = {f"groups of {k} ({i})": key for k in groups for i, key in enumerate(groups[k], 1)}
-    return options, Request(spec.data_arguments, own, options.missing, *weights).with_bystanders(
-        beside
-    )
+    request = Request(spec.data_arguments, own, options.missing, *weights)
+    return options, request.with_bystanders(beside)
 
 
 def _checked(options: Options) -> Options:
     is_optax = hasattr(options.solver, "init") and hasattr(options.solver, "update")
     if not is_optax:
-        _choose(
-            "solver",
-            options.solver,
-            ("auto", "newton", "bhhh", "lbfgs"),
-            "an optax optimizer such as optax.adam(0.05)",
-        )
+        _choose("solver", options.solver, _SOLVERS, "an optax optimizer such as optax.adam(0.05)")
     if options.penalty is not None and not callable(options.penalty):
         _choose("penalty", options.penalty, ("jeffreys",), "a function of the parameters")
     _choose("missing", options.missing, ("raise", "drop", "keep"))
-    for name, default, least in (
-        ("starts", "auto", 1),
-        ("max_iter", None, 0),
-        ("batch_size", None, 1),
-        ("seed", 0, 0),
-    ):
+    for name, default, least in _COUNTS:
         value = getattr(options, name)
         if not (isinstance(value, Integral) and int(value) >= least) and value != default:
             raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
@@ -137,9 +126,8 @@ def _checked(options: Options) -> Options:
     if options.batch_size is not None and not is_optax:
         raise InputError("`batch_size` needs an optax optimizer, such as solver=optax.adam(0.05).")
     weight_kind = None if options.freq_weights is None else WeightKind.FREQUENCY
-    cov = checked_kind(
-        options.cov, weight_kind if options.sampling_weights is None else WeightKind.SAMPLING
-    )
+    weight_kind = weight_kind if options.sampling_weights is None else WeightKind.SAMPLING
+    cov = checked_kind(options.cov, weight_kind)
     return replace(options, cov=cov, devices=_devices(options.devices))
 
 

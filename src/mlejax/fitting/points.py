@@ -59,9 +59,8 @@ def rules_for(task: Task) -> tuple[int, ...]:
     u = rng.normal(size=(factor.size, factor.grouping.count))
 
     def is_not_normal(theta: jax.Array, u: jax.Array) -> jax.Array:
-        return is_curved(
-            integration.marginal(task.data.example).conditional, factor.grouping, theta, u
-        )
+        conditional = integration.marginal(task.data.example).conditional
+        return is_curved(conditional, factor.grouping, theta, u)
 
     if not computed(is_not_normal, theta, u)[0]:
         return (1,)

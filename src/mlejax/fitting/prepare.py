@@ -1,7 +1,6 @@
 """The one way from a model, data and keywords to a `Task`: read, trace, check, then compile."""
 
 from dataclasses import replace
-from typing import Literal
 
 from mlejax.arrays import PyTree
 from mlejax.compile.tracing import Trace, Tracer, with_mask
@@ -9,7 +8,7 @@ from mlejax.data.batch import ManyDatasets
 from mlejax.data.codes import codings_for
 from mlejax.data.finite import require_finite
 from mlejax.data.interface import Data, OneDataset
-from mlejax.data.reading import read_many, read_one, read_traced
+from mlejax.data.reading import Method, read
 from mlejax.data.single import FILL_OR_DROP
 from mlejax.data.watch import Watch
 from mlejax.errors import InputError
@@ -27,8 +26,6 @@ from mlejax.latent.reml import integrated_positions
 from mlejax.parameters.specification import Specification
 from mlejax.trace.usage import usages
 
-Method = Literal["fit", "fit_many", "estimate"]
-
 
 def prepare(
     spec: Specification, data: PyTree, keywords: Keywords, method: Method, by: PyTree = None
@@ -37,10 +34,7 @@ def prepare(
     options, request = split_keywords(spec, keywords)
     with failing_together(options):
         require_supported(spec, keywords, options, method, data)
-        if method == "fit_many":
-            return prepare_on(read_many(data, request, by), spec, keywords, options)
-        read = read_one if method == "fit" else read_traced
-        return prepare_on(read(data, request), spec, keywords, options)
+        return prepare_on(read(data, request, method, by), spec, keywords, options)
 
 
 def prepare_on(data: Data, spec: Specification, keywords: Keywords, options: Options) -> Task:

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
+from numpy.random import Generator
 
 from mlejax.compile.derivatives import Kind
 from mlejax.compile.kernels import HEAVY
@@ -29,42 +30,24 @@ def best_maximum(
     """The verdict and its rivals, or None if the likelihood is finite nowhere near `start`."""
     # With very many parameters, the factorisations are the work and should have all cores.
     is_threaded = problems.objective.rows > 4096 and start.shape[1] < 1000
-    with serial_blas if is_threaded else nullcontext():
-        return _best_maximum(problems, start, options, context, is_dense)
-
-
-def _best_maximum(
-    problems: Batch, start: np.ndarray, options: Options, context: Context, is_dense: bool
-) -> Outcome | None:
-    rng = np.random.default_rng(options.seed)
-    objective = problems.objective
+    rng, objective = np.random.default_rng(options.seed), problems.objective
     if objective.cost > HEAVY:
         context = replace(context, settings=replace(context.settings, polish=False))
-    if is_dense and options.solver == "auto" and not context.is_capped:
-        rows = _round_size(max(_PILOT_ROWS, 20 * start.shape[1]))
-        if objective.rows >= 3 * rows and (sample := objective.sample(rows, rng)):
-            pilot = replace(problems, objective=sample)
-            if outcome := _piloted(problems, pilot, start, options, context, rng):
-                return outcome
-    return _directly(problems, start, options, context, is_dense, rng)
-
-
-def _directly(
-    problems: Batch,
-    start: np.ndarray,
-    options: Options,
-    context: Context,
-    is_dense: bool,
-    rng: np.random.Generator,
-) -> Outcome | None:
-    point = finite_start(problems, start, Kind.HESSIAN if is_dense else Kind.GRADIENT, rng)
-    if point.value[0] == -np.inf:
-        return None
-    rows = np.array([float(problems.objective.rows)])
-    if not is_dense:
-        return solve_without_hessian(problems, point, options, context, rows), []
-    verdict = solve(problems, point, options, context, rows)
-    return _searched(problems, verdict, point.x, options, context)
+    with serial_blas if is_threaded else nullcontext():
+        if is_dense and options.solver == "auto" and not context.is_capped:
+            rows = _round_size(max(_PILOT_ROWS, 20 * start.shape[1]))
+            if objective.rows >= 3 * rows and (sample := objective.sample(rows, rng)):
+                pilot = replace(problems, objective=sample)
+                if outcome := _piloted(problems, pilot, start, options, context, rng):
+                    return outcome
+        point = finite_start(problems, start, Kind.HESSIAN if is_dense else Kind.GRADIENT, rng)
+        if point.value[0] == -np.inf:
+            return None
+        counts = np.array([float(objective.rows)])
+        if not is_dense:
+            return solve_without_hessian(problems, point, options, context, counts), []
+        verdict = solve(problems, point, options, context, counts)
+        return _searched(problems, verdict, point.x, options, context)
 
 
 def _searched(
@@ -86,7 +69,7 @@ def _piloted(
     start: np.ndarray,
     options: Options,
     context: Context,
-    rng: np.random.Generator,
+    rng: Generator,
 ) -> Outcome | None:
     """None if the pilot is of no help."""
     quiet = replace(context, settings=replace(context.settings, observe=None, polish=False))
@@ -115,7 +98,7 @@ def _from_nearby(
     start: np.ndarray,
     context: Context,
     pilot: Batch,
-    rng: np.random.Generator | None,
+    rng: Generator | None,
 ) -> Verdict | None:
     objective, size = problems.objective, x.shape[1]
     point, iterations = None, 0
@@ -126,9 +109,8 @@ def _from_nearby(
         sample = pilot.objective if is_pilot_enough else objective.sample(rows, rng)
         assert sample is not None
         share = sample.rows / objective.rows
-        point, iterations, certificate = steer(
-            problems, replace(problems, objective=sample), share, x, context.settings
-        )
+        sampled = replace(problems, objective=sample)
+        point, iterations, certificate = steer(problems, sampled, share, x, context.settings)
         if point and certificate and certificate.is_regular[0]:
             verdict = blank_verdict(context.layout, point, certificate.covariance)
             return verdict._replace(iterations=np.array([iterations]))

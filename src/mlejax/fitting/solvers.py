@@ -35,12 +35,8 @@ def solve(
     """
     settings = context.settings
     if options.solver in ("auto", "newton"):
-        return diagnose(
-            problems,
-            newton(problems, start, settings),
-            start.x if origin is None else origin,
-            context,
-        )
+        origin = start.x if origin is None else origin
+        return diagnose(problems, newton(problems, start, settings), origin, context)
     approach = _approach(problems, start, options, context, rows)
     arrived = problems.at(approach.x)
     solution = newton(problems, arrived, replace(settings, max_iter=0, observe=None))
@@ -68,10 +64,9 @@ def _approach(
     settings = context.settings
     if options.solver == "bhhh":
         outer = replace(problems, objective=OuterProduct(problems.objective))
-        settings = replace(
-            settings, polish=False, max_iter=settings.max_iter if context.is_capped else _BHHH_STEPS
-        )
-        found = newton(outer, outer.at(start.x), replace(settings, tol=max(settings.tol, 1e-8)))
+        most = settings.max_iter if context.is_capped else _BHHH_STEPS
+        settings = replace(settings, polish=False, max_iter=most, tol=max(settings.tol, 1e-8))
+        found = newton(outer, outer.at(start.x), settings)
         return Approach(found.point.x, found.iterations, found.ending == Ending.EXHAUSTED)
     if not context.is_capped:
         settings = replace(settings, max_iter=_FIRST_ORDER_STEPS)
@@ -80,9 +75,8 @@ def _approach(
     if options.batch_size is None or options.batch_size >= rows[0]:
         return descend(problems, start.x, settings, options.solver, rows)
     batches = _minibatches(problems, options.batch_size, context.seed)
-    return descend(
-        problems, start.x, settings, options.solver, rows * 0 + options.batch_size, batches
-    )
+    rows = np.full_like(rows, options.batch_size)
+    return descend(problems, start.x, settings, options.solver, rows, batches)
 
 
 def _minibatches(problems: Batch, size: int, seed: int) -> Iterator[Batch]:

@@ -30,9 +30,8 @@ def declared_start(spec: Specification, data: Data, options: Options) -> tuple[L
     if isinstance(data, ManyDatasets):
         call = partial(_start_of_each, data.datasets)
     elif isinstance(data, TracedDataset):
-        call = partial(
-            _call_on_data, replace(dataset, arguments=dataset.arguments | data.arguments)
-        )
+        given = replace(dataset, arguments=dataset.arguments | data.arguments)
+        call = partial(_call_on_data, given)
     else:
         call = partial(_call_on_data, dataset)
     earlier = getattr(options.start, "estimates", None)  # of a `Fit` or `Fits`
@@ -58,9 +57,8 @@ def _traced_start(layout: Layout, start: dict[str, PyTree], fix: dict[str, PyTre
                 f"The start or fixed value of {label!r} is traced, so it must be a real, positive "
                 "or bounded parameter, or an element of one."
             )
-    found = starting_point(
-        layout, known, fix | {k: plain[places[k]] for k in traced.keys() & fix.keys()}
-    )
+    stand_ins = {label: plain[places[label]] for label in traced.keys() & fix.keys()}
+    found = starting_point(layout, known, fix | stand_ins)
     x = jnp.asarray(found.x[0])
     for label, place in places.items():
         is_set = (label in fix) | ~found.held[place]  # a start never moves what is fixed
@@ -99,9 +97,8 @@ def _carried_over(earlier: Estimates, layout: Layout, datasets: int | None) -> d
             continue
         own = np.tile(leaf.start.ravel(), (len(estimates.values), 1))
         for i, name in enumerate(names):
-            own[:, i] = np.where(
-                np.isfinite(known.get(name, np.nan)), known.get(name, 0), own[:, i]
-            )
+            value = known.get(name, np.nan)
+            own[:, i] = np.where(np.isfinite(value), value, own[:, i])
         shaped = own.reshape(-1, *leaf.start.shape)
         values[label] = shaped[0] if len(shaped) == 1 else shaped
     return values

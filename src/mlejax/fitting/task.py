@@ -54,9 +54,7 @@ class Task:
     traces: tuple[Trace, ...]
     integration: Integration | None = None
     buckets: tuple[Bucket, ...] = ()
-    rejected: Mapping[int, str] = field(
-        default_factory=dict
-    )  # datasets of a batch, with the reason
+    rejected: Mapping[int, str] = field(default_factory=dict)  # datasets, with the reason
     # What is maximised. These are filled in last, and never for `estimate`.
     parts: tuple[Part, ...] = ()
     path: Path = field(default=Path(""))
@@ -87,9 +85,8 @@ class Task:
     @property
     def devices(self) -> Devices:
         arrays = self.buckets[-1].arrays if self.buckets else self.likelihood.arrays
-        return self.options.devices or default_devices(
-            [a for a in arrays if isinstance(a, jax.Array)]
-        )
+        on_devices = [array for array in arrays if isinstance(array, jax.Array)]
+        return self.options.devices or default_devices(on_devices)
 
     @property
     def spans_processes(self) -> bool:
@@ -116,9 +113,8 @@ class Task:
     @property
     def outcomes(self) -> frozenset[str]:
         """The labels of the data that the likelihood is a density of."""
-        return outcomes(
-            self.likelihood.terms.program, self.likelihood.labels, tuple(self.spec.random)
-        )
+        likelihood = self.likelihood
+        return outcomes(likelihood.terms.program, likelihood.labels, tuple(self.spec.random))
 
     def digest(self) -> Digest:
         digest = self.data.digest(self.outcomes)

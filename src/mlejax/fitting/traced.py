@@ -36,9 +36,8 @@ def traced_maximum(task: Task) -> dict[str, PyTree]:
     # A traced value cannot raise, so what `fit` would refuse gives NaN.
     watched = [] if options.missing == "keep" else filter(is_traced, data_leaves(dataset.unshared))
     is_negative = data.weights is not None and (data.weights < 0).any()
-    return task.layout.arguments(
-        start * (jnp.where(is_negative, jnp.nan, 1.0) + poison(list(watched)))
-    )
+    flag = jnp.where(is_negative, jnp.nan, 1.0) + poison(list(watched))
+    return task.layout.arguments(start * flag)
 
 
 def _single_lane(likelihood: Likelihood) -> LaneForm:

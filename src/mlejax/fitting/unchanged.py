@@ -31,25 +31,19 @@ def _changed(use: str) -> InputError:
     )
 
 
+@np.errstate(all="ignore")
 def _gives_same_fit(task: Task, estimates: Estimates) -> bool:
     slack = _UNNOTICED * task.weight_scale
-    with np.errstate(all="ignore"):
-        if task.count is None:  # the fit's own objective may hold copies of some of the rows
-            task = with_objectives(task)
-        if task.count is None and estimates.has_information:
-            verdict = estimates.details()[0]
-            if not verdict.causes.any():  # a pass for the slope alone is quicker, and is compiled
-                now = task.batches[0].at(verdict.point.x, Kind.SLOPE)
-                change = np.where(task.start.held, 0.0, now.gradient - verdict.point.gradient)[0]
-                return bool(
-                    now.value[0] > -np.inf and change @ verdict.covariance[0] @ change < slack
-                )
-        top = (
-            estimates.loglik if estimates.penalty is None else estimates.loglik + estimates.penalty
-        )
-        for part in task.parts:
-            if (i := part.datasets[estimates.is_maximum[part.datasets]]).size:
-                value = part.objective.evaluate(estimates.x[i], i, Kind.GRADIENT).value
-                if not np.allclose(value, top[i], rtol=_ROUNDING, atol=slack):
-                    return False
+    if task.count is None:  # the fit's own objective may hold copies of some of the rows
+        task, verdict = with_objectives(task), estimates.details()[0]
+        if estimates.has_information and not verdict.causes.any():  # the slope alone is quicker
+            now = task.batches[0].at(verdict.point.x, Kind.SLOPE)
+            change = np.where(task.start.held, 0.0, now.gradient - verdict.point.gradient)[0]
+            return bool(now.value[0] > -np.inf and change @ verdict.covariance[0] @ change < slack)
+    top = estimates.loglik + (0.0 if estimates.penalty is None else estimates.penalty)
+    for part in task.parts:
+        if (i := part.datasets[estimates.is_maximum[part.datasets]]).size:
+            value = part.objective.evaluate(estimates.x[i], i, Kind.GRADIENT).value
+            if not np.allclose(value, top[i], rtol=_ROUNDING, atol=slack):
+                return False
     return True

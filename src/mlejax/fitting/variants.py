@@ -46,9 +46,8 @@ def changed(task: Task, changes: Keywords) -> Task:
     with failing_together(options):
         require_supported(task.spec, keywords, options, "fit_many" if task.count else "fit", stream)
         data = task.data.again([*given, *labels_in(changes.get("cov"))])
-        return prepare_on(
-            read_again(data, request) if given else data, task.spec, keywords, options
-        )
+        data = read_again(data, request) if given else data
+        return prepare_on(data, task.spec, keywords, options)
 
 
 def with_cov(task: Task, cov: PyTree) -> Task:
@@ -113,12 +112,5 @@ def simulated(task: Task, estimates: Estimates, drawn: dict[str, PyTree], count:
 
 
 def _for_draws(task: Task, estimates: Estimates, count: int) -> Task:
-    settled = {
-        "solver": "auto",
-        "batch_size": None,
-        "max_iter": None,
-        "starts": 1,
-        "verbose": False,
-    }
-    task = task.started_at(estimates.x).with_options(**settled)
-    return replace(task, count=count, nobs=np.repeat(task.nobs, count))
+    task = task.with_options(solver="auto", batch_size=None, max_iter=None, starts=1, verbose=False)
+    return replace(task.started_at(estimates.x), count=count, nobs=np.repeat(task.nobs, count))

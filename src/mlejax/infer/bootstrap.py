@@ -47,9 +47,8 @@ def resampled_draws(
     if codes is not None and not codes.any():
         raise InputError("The bootstrap needs at least two clusters, but all rows are in one.")
     if isinstance(groups, Survey):
-        weights = _rescaled_weights(
-            groups, np.ones(rows) if task.weights is None else task.weights, seed
-        )
+        own = np.ones(rows) if task.weights is None else task.weights
+        weights = _rescaled_weights(groups, own, seed)
     else:
         weights = resampling_weights(rows, task.weights, task.weight_kind, codes, seed)
     return _draws(reweighted(task, estimates, weights, count))
@@ -71,8 +70,9 @@ def simulated_draws(
         own: dict[str, object] = {"rng": (rng := generator(seed, number))}
         for name, effect in task.spec.random.items():
             if task.integration and name in wanted:  # new effects, with each row's own in its place
-                groups, shape = task.integration.groupings[name], [effect.size] * bool(effect.size)
-                own[name] = rng.normal(size=(groups.count, *shape))[groups.codes]
+                groups = task.integration.groupings[name]
+                shape = (groups.count, effect.size) if effect.size else (groups.count,)
+                own[name] = rng.normal(size=shape)[groups.codes]
         if "key" in wanted and "key" not in given:
             own["key"] = jax.random.fold_in(jax.random.key(seed), number)
         return _checked(simulate(**{name: (own | given)[name] for name in wanted}), dataset)
@@ -190,9 +190,7 @@ def bca_limits(values: np.ndarray, estimate: np.ndarray, skew: np.ndarray, z: fl
     bias = scipy.special.ndtri(below.clip(0.5 / len(values), 1 - 0.5 / len(values)))[:, None]
     shifted = bias + np.array([-z, z])
     shares = scipy.special.ndtr(bias + shifted / np.maximum(1 - skew[:, None] * shifted, 1e-9))
-    return np.array(
-        [
-            np.quantile(own, share) if np.isfinite(share).all() else np.full(2, np.nan)
-            for own, share in zip(values.T, shares, strict=True)
-        ]
-    )
+    limits = np.full(shares.shape, np.nan)
+    for i in np.flatnonzero(np.isfinite(shares).all(1)):
+        limits[i] = np.quantile(values[:, i], shares[i])
+    return limits

@@ -22,9 +22,15 @@ from mlejax.objective.scores import Scores
 _SLACK = 1e-5  # by which rounding may put the restricted log-likelihood above the full one
 _ROUNDING = 1e-12  # of a log-likelihood
 _SAME_TERMS = 1e-6  # a spread of their differences that is only rounding
+_NO_MAXIMA = "One of the fits did not reach a maximum: see its `problems`."
+_WRONG_ORDER = "The second fit must have more free parameters: call lr_test(restricted, full)."
+_HIGHER = (
+    "The restricted fit has the higher log-likelihood, so the models are not nested or the "
+    "full fit is at a local maximum. Refit that with `start=restricted`."
+)
 _NOTES = {
-    Errors.ROBUST: "the likelihood ratio ignores robust errors, unlike `wald_test` and `score_test`",
     Errors.DEPENDENT: "adjusted for the dependence between rows, by Rao and Scott's method",
+    Errors.ROBUST: "the likelihood ratio ignores robust errors; use `wald_test` or `score_test`",
 }
 
 
@@ -71,24 +77,14 @@ def likelihood_ratio(
 ) -> ChiSquaredTest:
     """The test for each dataset. One that is not valid is NaN in a batch and refused alone."""
     statistic, df = 2 * (full.loglik - restricted.loglik), full.nparams - restricted.nparams
-    wrong_order = (
-        "The second fit must have more free parameters than the first: "
-        "call lr_test(restricted, full)."
-    )
-    faults = {
-        "One of the fits did not reach a maximum: see its `problems`.": ~(
-            restricted.is_maximum & full.is_maximum
-        ),
-        wrong_order: df <= 0,
-        "The restricted fit has the higher log-likelihood, so the models are not nested or the "
-        "full fit is at a local maximum. Refit that with `start=restricted`.": statistic
-        < -_SLACK - _ROUNDING * np.abs(full.loglik),
-    }
+    is_higher = statistic < -_SLACK - _ROUNDING * np.abs(full.loglik)
+    has_failed = ~(restricted.is_maximum & full.is_maximum)
+    faults = {_NO_MAXIMA: has_failed, _WRONG_ORDER: df <= 0, _HIGHER: is_higher}
     for message, is_faulty in faults.items():
         if is_single and is_faulty[0]:
             raise InputError(message)
     if not is_single and full.free_count <= restricted.free_count:
-        raise InputError(wrong_order)
+        raise InputError(_WRONG_ORDER)
     same_rows = np.isnan(restricted.nobs + full.nobs) | (restricted.nobs == full.nobs)
     is_valid = same_rows & ~np.any(list(faults.values()), axis=0)
     statistic = np.where(is_valid, np.maximum(statistic, 0.0), np.nan)
@@ -98,11 +94,7 @@ def likelihood_ratio(
         effect, evenness = _design_effects(restricted, full, is_single)
         statistic = statistic / effect
     test = concluded("Likelihood-ratio", statistic, df, bounds, is_single, evenness)
-    note = (
-        _NOTES[Errors.DEPENDENT]
-        if Errors.DEPENDENT in kinds
-        else _NOTES[Errors.ROBUST] * (Errors.ROBUST in kinds)
-    )
+    note = next((note for kind, note in _NOTES.items() if kind in kinds), "")
     return replace(test, note="; ".join(filter(None, (test.note, note))))
 
 
@@ -113,10 +105,8 @@ def _design_effects(
 
     They are the eigenvalues of the tested parameters' sandwich over their inverse information.
     """
-    free = {
-        n for n, fixed in zip(restricted.layout.names, restricted.fixed, strict=True) if not fixed
-    }
-    is_tested = full.is_independent & ~full.fixed & ~np.isin(full.layout.names, list(free))
+    free = np.array(restricted.layout.names)[~restricted.fixed]
+    is_tested = full.is_independent & ~full.fixed & ~np.isin(full.layout.names, free)
     is_known = is_tested.sum() == full.free_count - restricted.free_count
     opening = "The errors allow for clusters, strata or lags, so the likelihood ratio must too"
     if full.errors_kind != Errors.DEPENDENT or full.cov is None or not is_known:
@@ -157,10 +147,9 @@ def vuong(fits: list[tuple[Task, Estimates]], allowance: float) -> VuongTest:
     centred = differences - total / weights.sum()
     if not np.sqrt(variance := weights @ centred**2) > _SAME_TERMS:
         raise InputError("The two fits give every row the same likelihood, so neither is closer.")
-    if variances := [
-        _variance(t, centred, weights) for t in tasks if isinstance(t.options.cov, Cluster | Hac)
-    ]:
-        variance = max(variances)  # the more cautious, if the two fits have different designs
+    designs = [task for task in tasks if isinstance(task.options.cov, Cluster | Hac)]
+    if designs:  # the more cautious, if the two fits have different ones
+        variance = max(_variance(task, centred, weights) for task in designs)
     statistic = float((total - allowance) / np.sqrt(variance))
     return VuongTest(statistic, float(2 * scipy.special.ndtr(-abs(statistic))))
 
@@ -171,9 +160,8 @@ def _terms(task: Task, estimates: Estimates) -> np.ndarray:
     require(task, Use("`vuong_test`"))
     if task.spans_processes:
         raise InputError("`vuong_test` needs all the rows in one process.")
-    if isinstance(task.data, StreamedData) and (
-        task.weight_kind or isinstance(task.options.cov, Cluster)
-    ):
+    is_plain = not task.weight_kind and not isinstance(task.options.cov, Cluster)
+    if isinstance(task.data, StreamedData) and not is_plain:
         raise InputError("With weights or clusters, `vuong_test` needs the data in memory.")
     return np.concatenate(list(task.parts[0].objective.term_blocks(estimates.x[0])))
 

@@ -8,15 +8,7 @@ import numpy as np
 from mlejax.compile.derivatives import Kind
 from mlejax.data.records import WeightKind
 from mlejax.errors import InputError
-from mlejax.fitting.cov_options import (
-    NO_FACTOR,
-    SMALLEST,
-    Cluster,
-    Cov,
-    Hac,
-    Survey,
-    has_dependent_rows,
-)
+from mlejax.fitting.cov_options import NO_FACTOR, SMALLEST, Cluster, Cov, Hac, Survey
 from mlejax.fitting.estimates import Errors, Estimates
 from mlejax.fitting.task import Task
 from mlejax.infer.rank import RANK_DEFICIENT, Evidence, deficiencies
@@ -55,27 +47,20 @@ def with_errors(task: Task, estimates: Estimates) -> Estimates:
         estimates = estimates.with_covariance(None)
     elif kind != "observed":
         verdict = estimates.details()[0]
-        matrix, lacks = (
-            np.full_like(verdict.covariance, np.nan),
-            np.zeros(verdict.causes.shape, bool),
-        )
+        matrix = np.full_like(verdict.covariance, np.nan)
+        lacks = np.zeros(verdict.causes.shape, bool)
         for batch in task.batches:
             if not (batch := batch[verdict.is_maximum[batch.datasets]]).datasets.size:
                 continue
             own = take(verdict, batch.datasets)
             free = diagonal(own.covariance) > 0
             found = score_variances(task, kind, batch, own.point.x, free)
-            middle, clusters = (
-                np.array([f.matrix for f in found]),
-                [e.units for e in found[0].evidence],
-            )
+            middle = np.array([f.matrix for f in found])
+            clusters = [evidence.units for evidence in found[0].evidence]
             if task.count is None and type(kind) is Cluster and min(clusters) < 2:
-                raise InputError(
-                    "Clustered errors need at least two clusters, but all rows are in one."
-                )
-            matrix[batch.datasets] = (
-                inverse(middle, free) if kind == "opg" else _sandwich(own.covariance, middle)
-            )
+                raise InputError("Clustered errors need at least two clusters, but there is one.")
+            cov = inverse(middle, free) if kind == "opg" else _sandwich(own.covariance, middle)
+            matrix[batch.datasets] = cov
             for i, lacking, problem in deficiencies(task, batch, own, [f.evidence for f in found]):
                 lacks[i], notes[i] = lacking, (*notes.get(i, ()), problem)
         estimates = estimates.with_covariance(matrix, lacks)
@@ -114,9 +99,8 @@ def _described(kind: Cov, clusters: list[float]) -> tuple[Errors, str]:
         sizes = [f" (G = {count:,})" for count in clusters] or [""] * len(kind.names)
         name = "clustered by " + " and ".join(map(str.__add__, kind.names, sizes))
     scaling = "no small-sample factor" if factor == NO_FACTOR else f"factor {factor}"
-    return Errors.DEPENDENT if has_dependent_rows(
-        kind
-    ) else Errors.ROBUST, f"{name}, with {scaling}"
+    errors = Errors.DEPENDENT if isinstance(kind, Cluster | Hac) else Errors.ROBUST
+    return errors, f"{name}, with {scaling}"
 
 
 def score_variances(
@@ -136,9 +120,7 @@ def score_variances(
             found = [ScoreVariance(own, [Evidence(own, np.inf)]) for own in matrices]
         factors, masks = _row_factor(kind, nobs, free.sum(1)), free[:, None] & free[:, :, None]
         matrices = np.where(masks, np.array([own.matrix for own in found]) * factors, 0.0)
-    return [
-        ScoreVariance(matrix, own.evidence) for matrix, own in zip(matrices, found, strict=True)
-    ]
+    return [own._replace(matrix=matrix) for matrix, own in zip(matrices, found, strict=True)]
 
 
 def _groups(task: Task) -> float:
@@ -150,9 +132,8 @@ def _groups(task: Task) -> float:
 def dependent_variance(kind: Cluster | Hac, passes: Passes, size: int) -> ScoreVariance:
     """Of the total of any `size` values that each row has."""
     if isinstance(kind, Hac):
-        return ScoreVariance(
-            matrix := bartlett(passes(), kind.lags, size), [Evidence(matrix, np.inf)]
-        )
+        matrix = bartlett(passes(), kind.lags, size)
+        return ScoreVariance(matrix, [Evidence(matrix, np.inf)])
     if isinstance(kind, Survey):
         totals = cluster_totals(passes(), size, len(kind.strata))
         matrix = stratified(totals, kind.strata, kind.population)

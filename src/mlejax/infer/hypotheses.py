@@ -117,12 +117,7 @@ def score(task: Task, estimates: Estimates, released: np.ndarray, kind: Cov) -> 
 
 
 def _score(
-    problems: Batch,
-    x: np.ndarray,
-    released: np.ndarray,
-    inward: np.ndarray,
-    kind: Cov,
-    task: Task,
+    problems: Batch, x: np.ndarray, released: np.ndarray, inward: np.ndarray, kind: Cov, task: Task
 ) -> np.ndarray:
     """The Wald statistic of one Newton step in the full model."""
     point, free = problems.at(x), ~problems.held
@@ -156,7 +151,5 @@ def _has_no_score(task: Task, problems: Batch, point: Point, inward: np.ndarray)
         return is_level & (inward != 0)
     if not (is_level & task.start.held).any():
         return np.zeros_like(is_level)
-    squares = diagonal(
-        problems.objective.evaluate(point.x, problems.datasets, Kind.OUTER).information
-    )
-    return is_level & (squares <= rounding)
+    outer = problems.objective.evaluate(point.x, problems.datasets, Kind.OUTER)
+    return is_level & (diagonal(outer.information) <= rounding)

@@ -97,10 +97,8 @@ def bracketed_limits(pins: Pins, searches: Searches) -> Limits:
     found = Limits(np.full(count, np.nan), searches.x.copy(), searches.top.copy())
     top = Pinned(searches.x.copy(), searches.top.copy(), np.zeros((count, 1)), np.ones(count, bool))
     bracket = _Bracket(top, searches.estimate.copy(), np.full(count, np.nan))
-    i, trial = (
-        np.arange(count),
-        _within(searches, searches.estimate + searches.side * searches.z * scale / 2),
-    )
+    i = np.arange(count)
+    trial = _within(searches, searches.estimate + searches.side * searches.z * scale / 2)
     for attempt in range(_ROUNDS):
         own, before, at = take(searches, i), take(bracket.inside, i), trial[i]
         point = pinned(pins[i], before.x, at[:, None], before.slope)
@@ -151,9 +149,8 @@ def _is_tight(
 def _look_between(pins: Pins, searches: Searches, found: Limits) -> None:
     """Where a limit lies oddly far out, look for a higher maximum that the steps passed over."""
     reach = found.limit - searches.estimate
-    i = np.flatnonzero(
-        np.isfinite(reach) & (np.abs(reach) > _LOPSIDED * searches.z * pins.scale[:, 0])
-    )
+    is_far = np.abs(reach) > _LOPSIDED * searches.z * pins.scale[:, 0]
+    i = np.flatnonzero(np.isfinite(reach) & is_far)
     x, slope = searches.x[i], np.zeros((len(i), 1))
     for share in np.linspace(0, 1, _SPOT_CHECKS + 2)[1:-1] if i.size else ():
         point = pinned(pins[i], x, (searches.estimate + share * reach)[i, None], slope)

@@ -52,9 +52,8 @@ def average_effects(
         is_contrast = variable.categories is not None and name not in slopes
         effect = partial(_effect, predicted, is_contrast, _places(predicted, variable.column))
         for label, pair in _contrasts(name, variable) if is_contrast else _slope(name, variable):
-            own = quantity(
-                effect, layout, {"(effect)": (predicted.dataset.arguments, *pair, own_weights)}
-            )
+            given = predicted.dataset.arguments, *pair, own_weights
+            own = quantity(effect, layout, {"(effect)": given})
             places = [f" [{','.join(map(str, at))}]" if at else "" for at in np.ndindex(own.shape)]
             labels += [label + place for place in places]
             found.append(own.linearised(x))
@@ -83,11 +82,9 @@ def _effect(
         return predicted.function(**given, **arguments | changes)
 
     def change(first: Arguments, second: Arguments) -> jax.Array:
-        return (
-            predict(second) - predict(first)
-            if is_contrast
-            else jax.jvp(predict, (first,), (second,))[1]
-        )
+        if is_contrast:
+            return predict(second) - predict(first)
+        return jax.jvp(predict, (first,), (second,))[1]
 
     def own_change(place: jax.Array) -> jax.Array:
         is_own = jnp.asarray(places) == place
@@ -166,14 +163,11 @@ def variables_of(
     """What the arguments are made of, and the prediction once the columns in `at` are set."""
     fitted, arguments, reader = task.data.example, predicted.dataset.arguments, predicted.reader
     uses = {name: _columns_read(fitted, name) for name in arguments if name in fitted.recipes}
-    labels = {
-        name for own in uses if own in fitted.formulas or own in fitted.levels for name in uses[own]
-    }
+    coded = [own for own in uses if own in fitted.formulas or own in fitted.levels]
+    labels = {name for own in coded for name in uses[own]}
     declared = {name for formula in fitted.formulas.values() for name in formula.declared}
-    known, table = (
-        _fitted_columns(task, [n for names in uses.values() for n in names], declared),
-        {},
-    )
+    known = _fitted_columns(task, [n for names in uses.values() for n in names], declared)
+    table = {}
     for name, column in known.items():
         is_cut = any(name in formula.compared for formula in fitted.formulas.values())
         if is_cut and len(np.unique(column.values)) > MOST_SHOWN:  # as in C(age > 65)
@@ -197,9 +191,7 @@ def variables_of(
         for name, column in table.items()
         if column.values.ndim == 1
     }
-    variables = {
-        name: own for name, own in variables.items() if name not in at or not own.categories
-    }
+    variables = {k: own for k, own in variables.items() if k not in at or not own.categories}
     for name in arguments:
         if name not in fitted.recipes and name not in fitted.shared and name in fitted.arguments:
             variables |= _array_columns(name, arguments[name], fitted)
@@ -222,9 +214,8 @@ def _fitted_columns(task: Task, names: list[str], declared: set[str]) -> dict[st
     for _, columns in task.data.chunks(list(parts)):
         for name, column in zip(parts, columns, strict=True):
             rows = np.unique(column.values, return_index=True, axis=0)[1]
-            parts[name].append(
-                column.take(rows[:3] if column.is_numeric and name not in declared else rows)
-            )
+            is_number = column.is_numeric and name not in declared
+            parts[name].append(column.take(rows[:3] if is_number else rows))
     return {name: concatenate(own) for name, own in parts.items()}
 
 

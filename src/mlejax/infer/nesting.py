@@ -20,12 +20,8 @@ _OUTSIDE = 1e-6  # of a column's length
 def require_nested(restricted: Estimates, full: Estimates, tasks: tuple[Task, Task] | None) -> None:
     """With the `tasks`, coefficients are judged by their columns, and otherwise by their labels."""
     judged: set[str] = set()
-    for label, declared in by_label(tasks[0].layout.declared).items() if tasks else ():
-        if (
-            tasks
-            and isinstance(declared, Coefficients)
-            and _is_judged_by_columns(label, declared, *tasks)
-        ):
+    for label, own in by_label(tasks[0].layout.declared).items() if tasks else ():
+        if tasks and isinstance(own, Coefficients) and _is_judged_by_columns(label, own, *tasks):
             judged.update(restricted.layout.leaves[label].names())
     place = {name: i for i, name in enumerate(restricted.layout.names) if name not in judged}
     for j in np.flatnonzero(full.fixed):
@@ -34,9 +30,8 @@ def require_nested(restricted: Estimates, full: Estimates, tasks: tuple[Task, Ta
         if not restricted.fixed[i]:
             raise _not_nested(f"{name!r} is free in the restricted fit but fixed in the full one")
         values = restricted.brief.values[:, i], full.brief.values[:, j]
-        if (
-            ~np.isclose(*values, rtol=_SAME, atol=0) & restricted.is_maximum & full.is_maximum
-        ).any():
+        differ = ~np.isclose(*values, rtol=_SAME, atol=0)
+        if (differ & restricted.is_maximum & full.is_maximum).any():
             raise _not_nested(f"they fix {name!r} at different values")
     if tasks is None:
         _require_shared_columns(restricted, full)
@@ -69,31 +64,24 @@ def _require_same_likelihood(estimates: Estimates, restricted: Task, full: Task)
 
 def _is_judged_by_columns(label: str, declared: Coefficients, restricted: Task, full: Task) -> bool:
     """Refuse a predictor that the full fit cannot form. False if the rows cannot be paired."""
-    datasets, leaves = zip(
-        *((t.data.example, t.layout.leaves.get(label)) for t in (restricted, full)), strict=True
-    )
+    datasets = restricted.data.example, full.data.example
+    leaves = restricted.layout.leaves[label], full.layout.leaves.get(label)
     ours, theirs = (dataset.with_rows for dataset in datasets)
     common = restricted.outcomes & full.outcomes & ours.keys() & theirs.keys()
-    matrices = [dataset.arguments.get(declared.argument) for dataset in datasets]
-    if any(leaf is None or leaf.start.shape[1:] != leaves[0].start.shape[1:] for leaf in leaves):
+    matrices = [dataset.arguments.get(declared.argument, ()) for dataset in datasets]
+    if leaves[1] is None or leaves[1].start.shape[1:] != leaves[0].start.shape[1:]:
         return False
-    if (
-        np.shape(matrices[0])[:-1] != np.shape(matrices[1])[:-1]
-        or not common
-        or restricted.start.x.shape[0] + full.start.x.shape[0] > 2
-    ):
+    has_own_starts = len(restricted.start.x) + len(full.start.x) > 2
+    if not common or has_own_starts or np.shape(matrices[0])[:-1] != np.shape(matrices[1])[:-1]:
         return False
     rows = spread_rows(count := len(matrices[0]), min(count, _ROWS), np.random.default_rng(0))
-    if count == datasets[0].rows and not all(
-        np.array_equal(ours[k][rows], theirs[k][rows]) for k in common
-    ):
+    is_paired = (np.array_equal(ours[k][rows], theirs[k][rows]) for k in common)
+    if count == datasets[0].rows and not all(is_paired):
         return False
-    small, large = (
-        np.nan_to_num(np.asarray(m[rows], float)).reshape(-1, m.shape[-1]) for m in matrices
-    )
-    (is_fixed, values), (is_held, held) = (
-        _fixed_values(task, label) for task in (restricted, full)
-    )
+    sampled = (np.asarray(matrix[rows], float) for matrix in matrices)
+    small, large = (np.nan_to_num(own).reshape(-1, own.shape[-1]) for own in sampled)
+    is_fixed, values = _fixed_values(restricted, label)
+    is_held, held = _fixed_values(full, label)
     for k in range(is_fixed.shape[1]):
         offset = small @ values[:, k] - large @ held[:, k]
         offset[np.abs(offset) <= _OUTSIDE * np.abs(small @ values[:, k]).max()] = 0.0

@@ -1,6 +1,5 @@
 """The data for a function of the parameters: the fitted rows, or new ones encoded like them."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from mlejax.data.single import bind
 from mlejax.data.sources import Stream
 from mlejax.data.streamed import StreamedData
 from mlejax.errors import InputError, listing, suggestion
-from mlejax.fitting.options import group_keys
+from mlejax.fitting.options import Keywords, group_keys
 from mlejax.fitting.task import Task
 from mlejax.latent.integration import UNIT
 from mlejax.parameters.layout import Layout
@@ -38,9 +37,7 @@ class Prediction(NamedTuple):
     units: Grouping | None  # that the user's function sees one at a time
 
 
-def prediction(
-    task: Task, fn: Function, data: PyTree, keywords: Mapping[str, PyTree]
-) -> Prediction:
+def prediction(task: Task, fn: Function, data: PyTree, keywords: Keywords) -> Prediction:
     """The data of `fn` comes from `keywords`, then from new `data`, or else from the fit."""
     if isinstance(data, Stream):
         raise InputError("Predictions need a table in memory. Pass the stream's rows in parts.")
@@ -52,19 +49,15 @@ def prediction(
     reused = fitted.arguments.keys() if data is None else fitted.shared - fitted.recipes.keys()
     old = {name: fitted.arguments[name] for name in (wanted.keys() & reused) - keywords.keys()}
     rest = {name: required for name, required in wanted.items() if name not in old}
-    reader, has_fitted_rows = (
-        None if data is None else Reader(data),
-        bool(old.keys() - fitted.shared),
-    )
+    reader = None if data is None else Reader(data)
     if reader is None:
-        new = _beside_fitted(task, rest, keywords, has_fitted_rows)
+        new = _beside_fitted(task, rest, keywords, bool(old.keys() - fitted.shared))
     else:
         new = bind(reader, Request(rest, keywords, "keep"), fitted)
     arguments = old | new.arguments
     levels = {k: own for k, own in (fitted.levels | new.levels).items() if k in labelled(arguments)}
-    dataset = replace(
-        new, arguments=arguments, shared=fitted.shared & old.keys() | new.shared, levels=levels
-    )
+    shared = fitted.shared & old.keys() | new.shared
+    dataset = replace(new, arguments=arguments, shared=shared, levels=levels)
     if needs_mask:
         dataset = replace(dataset, arguments=arguments | {MASK: np.ones(dataset.rows, bool)})
     function, units = by_name(fn, layout), task.integration.units if task.integration else None
@@ -76,19 +69,18 @@ def prediction(
     if dataset.levels:  # the fit's codes hold, unless this function computes with their numbers
         uses = usages(capture(function, layout, dataset.arguments, dataset.shared), dataset.levels)
         codings = codings_for(dataset, uses).items()
-        dataset = recoded(
-            dataset, {k: own for k, own in codings if own is None or k not in fitted.levels}
-        )
+        changes = {k: own for k, own in codings if own is None or k not in fitted.levels}
+        dataset = recoded(dataset, changes)
     return Prediction(function, dataset, reader, units)
 
 
 def _beside_fitted(
-    task: Task, wanted: dict[str, bool], keywords: Mapping[str, PyTree], has_fitted_rows: bool
+    task: Task, wanted: dict[str, bool], keywords: Keywords, has_rows: bool
 ) -> Dataset:
     """Keywords, and other columns of the fitted table for the rows that were fitted."""
     data, reader = task.data, Reader(None)
     names_columns = any(isinstance(v, str) or reader.lists_columns(v) for v in keywords.values())
-    is_needed = wanted and (has_fitted_rows or names_columns or wanted.keys() - keywords.keys())
+    is_needed = wanted and (has_rows or names_columns or wanted.keys() - keywords.keys())
     if is_needed and isinstance(data, OneDataset) and not isinstance(data, OneOfMany):
         reader = data.reader.again(keywords.values())
     names = reader.table.names if reader.table else {}
@@ -100,11 +92,8 @@ def _beside_fitted(
                 f"{listing(known)}.{suggestion(name, known)} Or give {name}=... as a keyword."
             )
     columns = {name: name for name in wanted if name in names}
-    found = bind(
-        reader if names else Reader(None),
-        Request(wanted, {**columns, **keywords}, "keep"),
-        data.example,
-    )
+    request = Request(wanted, {**columns, **keywords}, "keep")
+    found = bind(reader if names else Reader(None), request, data.example)
     if not names or (kept := data.example.kept) is None:
         return found
     shorter = {n: jax.tree.map(lambda a: a[kept], found.arguments[n]) for n in found.recipes}
@@ -144,9 +133,7 @@ def _units_of(task: Task, fitted: Grouping, reader: Reader | None, rows: int) ->
 def _by_unit(function: Function, dataset: Dataset, units: Grouping) -> Function:
     """Results for each row go back to the rows' places. Others are stacked, unit after unit."""
     if len(units.codes) != dataset.rows:
-        raise InputError(
-            f"`unit` has {len(units.codes):,} rows, but the data has {dataset.rows:,}."
-        )
+        raise InputError(f"`unit` has {len(units.codes):,} rows, but the data {dataset.rows:,}.")
     sizes = np.unique(units.sizes).tolist()
     members = [np.flatnonzero(units.sizes == size) for size in sizes]
     rows = list(map(units.rows_of, members, sizes))
@@ -158,9 +145,7 @@ def _by_unit(function: Function, dataset: Dataset, units: Grouping) -> Function:
             return function(**given | whole.map_rows(lambda a: jnp.take(a, own, 0)).arguments)
 
         results = [jax.vmap(on_one)(own) for own in rows]
-        is_by_row = all(
-            result.shape[1:2] == (size,) for result, size in zip(results, sizes, strict=True)
-        )
+        is_by_row = [result.shape[1:2] for result in results] == [(size,) for size in sizes]
         if is_by_row:
             results = [result.reshape(-1, *result.shape[2:]) for result in results]
         if len({result.shape[1:] for result in results}) > 1:

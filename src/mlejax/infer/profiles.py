@@ -59,17 +59,9 @@ def intervals(task: Task, estimates: Estimates, targets: Targets, z: float) -> I
         for first in range(0, total := len(chosen) * count * 2, step):
             numbers = np.arange(first, min(first + step, total))
             problem, quantity, side = np.unravel_index(numbers, (len(chosen), count, 2))
+            own = problems[chosen[problem]]
             with np.errstate(all="ignore"), serial_blas:
-                _search(
-                    problems[chosen[problem]],
-                    task.context,
-                    estimates,
-                    targets,
-                    quantity,
-                    side,
-                    z,
-                    found,
-                )
+                _search(own, task.context, estimates, targets, quantity, side, z, found)
     return found
 
 
@@ -83,11 +75,8 @@ def _search(
     z: float,
     found: Intervals,
 ) -> None:
-    own, index, sign = (
-        take(estimates.details()[0], problems.datasets),
-        targets.index[quantity],
-        2.0 * side - 1,
-    )
+    own = take(estimates.details()[0], problems.datasets)
+    index, sign = targets.index[quantity], 2.0 * side - 1
     estimate, scale, is_fixed = _measured(problems, own, targets.curve, index)
     pins = Pins(problems, context, index[:, None], scale[:, None], targets.curve)
     effects = _design_effects(estimates, problems.datasets, targets.curve, index)
@@ -142,9 +131,8 @@ def _measured(
     rough = np.fmin(1 / np.abs(verdict.point.gradient), np.where(x == 0, 1.0, np.abs(x) / 4))
     has_error = np.einsum("bii->bi", verdict.covariance) > 0
     scale = np.sqrt(variance + ((slopes * rough * ~has_error) ** 2).sum(1))
-    scale = np.where(
-        (scale > 0) & np.isfinite(scale), scale, np.maximum(np.abs(estimate) / 4, 1e-3)
-    )
+    fallback = np.maximum(np.abs(estimate) / 4, 1e-3)
+    scale = np.where((scale > 0) & np.isfinite(scale), scale, fallback)
     return estimate, scale, ~(is_moved & ~problems.held).any(1)
 
 
@@ -160,16 +148,13 @@ def on_grid(
     Cells are solved in rings around the estimate, each from its neighbour in the ring before.
     """
     shape, ways = tuple(map(len, axes)), np.zeros(len(axes), int)
-    estimate, scale, _ = _measured(
-        problems[ways], take(verdict, ways), targets.curve, targets.index
-    )
+    repeated = problems[ways], take(verdict, ways)
+    estimate, scale, _ = _measured(*repeated, targets.curve, targets.index)
     cells = np.indices(shape).reshape(len(shape), -1).T
     at = np.stack([axis[cell] for axis, cell in zip(axes, cells.T, strict=True)], axis=1)
     offsets = cells - [np.abs(axis - e).argmin() for axis, e in zip(axes, estimate, strict=True)]
-    rings, parents = (
-        np.abs(offsets).max(1),
-        np.ravel_multi_index(tuple((cells - np.sign(offsets)).T), shape),
-    )
+    rings = np.abs(offsets).max(1)
+    parents = np.ravel_multi_index(tuple((cells - np.sign(offsets)).T), shape)
     x, slope = np.repeat(verdict.point.x, len(at), axis=0), np.zeros(at.shape)
     values = np.full(len(at), -np.inf)
     is_valid = ((targets.ends[0] <= at) & (at <= targets.ends[1])).all(1)
@@ -186,11 +171,7 @@ def on_grid(
 
 
 def sliced(
-    problems: Batch,
-    layout: Layout,
-    x: np.ndarray,
-    elements: np.ndarray,
-    axes: Sequence[np.ndarray],
+    problems: Batch, layout: Layout, x: np.ndarray, elements: np.ndarray, axes: Sequence[np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The likelihood on the product of `axes` with all other natural values as they are at `x`."""
     mesh = np.meshgrid(*axes, indexing="ij")

@@ -40,9 +40,8 @@ def deficiencies(
 ) -> Iterator[tuple[int, np.ndarray, Problem]]:
     """Each dataset with a deficient variance: the natural values that have none, and why."""
     unit = task.weight_scale
-    ways = [
-        np.array([own[way].matrix for own in evidence]) / unit for way in range(len(evidence[0]))
-    ]
+    by_way = zip(*evidence, strict=True)
+    ways = [np.array([own.matrix for own in way]) / unit for way in by_way]
     suspects = np.any([_is_suspect(verdict.covariance, matrices) for matrices in ways], axis=0)
     for i in np.flatnonzero(suspects).tolist():
         x, covariance = verdict.point.x[i], verdict.covariance[i]
@@ -58,9 +57,8 @@ def deficiencies(
             matrix = matrices[i][np.ix_(free, free)]
             scale = np.linalg.eigvalsh(root.T @ matrix @ root)[-1]
             if scale < _NULL:  # either nothing varies, or the model's own errors are far too large
-                rows = batch.objective.evaluate(
-                    x[None], batch.datasets[[i]], Kind.OUTER
-                ).information[0]
+                outer = batch.objective.evaluate(x[None], batch.datasets[[i]], Kind.OUTER)
+                rows = outer.information[0]
                 scale = np.linalg.eigvalsh(root.T @ rows[np.ix_(free, free)] @ root)[-1]
             zero = np.clip(_RESIDUE * slope @ slope / unit + rounding * scale, 0, _NULL * scale)
             lacking, is_saturated = _lacking(matrix, root, values, scale, zero, own.units)
@@ -127,9 +125,9 @@ def _problem(task: Task, lacks: np.ndarray, fewest: float, free: int) -> Problem
     if fewest < np.inf:
         sentences.append(
             f"The clusters can show variation in only {fewest - 1:.0f} of the {free} directions of "
-            "the parameters, so the errors are unreliable, and large joint tests impossible."
+            "the parameters, so the errors are unreliable, and large joint tests impossible. "
+            f"Use fewer parameters or more {unit}s."
         )
-    advice = (
-        f"Use fewer parameters or more {unit}s." if fewest < np.inf else "The other errors hold."
-    )
-    return Problem(RANK_DEFICIENT, names or task.layout.names, " ".join([*sentences, advice]))
+    else:
+        sentences.append("The other errors hold.")
+    return Problem(RANK_DEFICIENT, names or task.layout.names, " ".join(sentences))

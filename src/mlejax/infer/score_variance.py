@@ -60,9 +60,8 @@ def clustered(passes: Passes, ways: int, size: int) -> Clustered:
                 low, high = max(int(codes.min()), first), min(top + 1, first + step)
                 if low < high:
                     own = codes - low
-                    weight = np.bincount(
-                        own.clip(-1, high - low) + 1, scores.weights, high - low + 1
-                    )
+                    places = own.clip(-1, high - low) + 1
+                    weight = np.bincount(places, scores.weights, high - low + 1)
                     totals[i] = _added(totals[i], low - first, scores.totals(own, high - low))
                     weights[i] = _added(weights[i], low - first, weight[1 : high - low + 1])
         found.products[:] += [own.T @ own for own in totals]
