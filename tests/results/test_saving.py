@@ -219,6 +219,20 @@ def test_version_1_batch_still_loads():
     assert fits[1].problems[0].kind == "bad_data"
 
 
+def test_results_pickled_by_the_first_release_still_load():
+    # From y = 1, 2, 3, 6, 8, 10 in the groups a, a, b, b, c, c: the mean is 5, the variance 64/6.
+    saved = pickle.loads((SAVED / "results-v1.pickle").read_bytes())
+    means, variance = np.array([1.5, 4.5, 9]), 64 / 6
+
+    assert saved["fit"].params == approx({"mu": 5, "sigma": variance**0.5})
+    assert_allclose(saved["fits"].params["mu"], means)
+    assert saved["mixed"].params["tau"] ** 2 == approx(means.var() - 1 / 2)
+    assert_allclose(saved["effects"]["u"].mode, saved["mixed"].random_effects["u"].mode)
+    assert saved["clustered"].se["mu"] == approx(means.std(ddof=1) / 3**0.5)
+    assert saved["lr"].statistic == approx(6 * np.log(1 + 25 / variance))
+    assert all(map(str, saved.values()))
+
+
 def test_truncated_file_is_refused(path):
     whole = (SAVED / "fit-v1.npz").read_bytes()
     for length in [*range(0, len(whole), 211), len(whole) - 1]:
