@@ -52,10 +52,7 @@ def restyled(program: Program, style: Style) -> Program:
 
 
 def kernel(
-    key: Hashable | None,
-    trace: Callable[[], Jaxpr],
-    style: Style,
-    combine: Combine = tuple,
+    key: Hashable | None, trace: Callable[[], Jaxpr], style: Style, combine: Combine = tuple
 ) -> Callable[..., Any]:
     """The compiled form of the jaxpr that `trace` makes, with its results put through `combine`.
 
@@ -65,7 +62,7 @@ def kernel(
 
     def compiled(program: Program, *constants: Array) -> Callable[..., object]:
         program = restyled(program, style)
-        shapes = [program.types[slot].shape for slot in program.inputs]
+        shapes = [program.shape(slot) for slot in program.inputs]
 
         def run(*given: object) -> object:
             arrays = [*jax.tree.leaves(given), *constants]

@@ -29,7 +29,7 @@ class Quantity:
     @property
     def shape(self) -> tuple[int, ...]:
         program = self.captured.program
-        return program.types[program.outputs[0]].shape
+        return program.shape(program.outputs[0])
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
@@ -66,7 +66,7 @@ class Quantity:
             return [*jax.value_and_grad(element)(*given), jax.hessian(element)(*given)]
 
         program = self.captured.program
-        example = np.zeros(program.types[program.inputs[0]].shape), np.int64(0), self._arrays
+        example = np.zeros(program.shape(program.inputs[0])), np.int64(0), self._arrays
         return kernel(None, lambda: jax.make_jaxpr(at)(*example), Style(absorb_zeros=True))
 
     def curve(self, x: np.ndarray, i: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

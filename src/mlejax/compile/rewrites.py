@@ -19,16 +19,13 @@ def with_absorbing_zeros(program: Program) -> Program:
     """
     plain = program.upstream(program.outputs[:1])
 
-    def edit(inner: Program) -> Program:
-        def absorbing(op: Op) -> Op:
-            is_plain = inner.types is program.types and op.outputs[0] in plain
-            if is_plain or inner.types[op.outputs[0]].dtype != np.float64:
-                return op
-            return op._replace(apply=partial(_ABSORBING[op.name], op.apply))
+    def absorbing(inner: Program, op: Op) -> Op:
+        if op.name not in _ABSORBING or inner.types[op.outputs[0]].dtype != np.float64:
+            return op
+        is_plain = inner.types is program.types and op.outputs[0] in plain
+        return op if is_plain else op._replace(apply=partial(_ABSORBING[op.name], op.apply))
 
-        return inner.edited(lambda op: absorbing(op) if op.name in _ABSORBING else op)
-
-    return edit_everywhere(program, edit)
+    return edit_everywhere(program, absorbing)
 
 
 def _times(plain: Apply, a: Array, b: Array, **params: object) -> jax.Array:
@@ -55,26 +52,16 @@ def with_fast_functions(program: Program, platform: str) -> Program:
     """Swap special functions for forms of equal accuracy that the compiler can vectorise."""
     table = replacements(platform)
 
-    def edit(inner: Program) -> Program:
-        def swapped(op: Op) -> Op:
-            if not op.outputs or inner.types[op.outputs[0]].dtype != np.float64:
-                return op
-            source = inner.producers.get(op.inputs[0]) if op.inputs else None
-            if op.name == "log" and source is not None and source.name == "exp":
-                return op._replace(name="copy", apply=jnp.asarray, params={}, inputs=source.inputs)
-            name, inputs = op.name, op.inputs
-            if name == "polygamma" and _constant(inner, inputs[0]) == 1:
-                name, inputs = "trigamma", inputs[1:]
-            if name not in table or (name == "pow" and inputs[1] in inner.literals):
-                return op
-            return op._replace(apply=table[name], params={}, inputs=inputs)
+    def swapped(inner: Program, op: Op) -> Op:
+        if not op.outputs or inner.types[op.outputs[0]].dtype != np.float64:
+            return op
+        name, inputs = op.name, op.inputs
+        if name == "log" and (source := inner.producers.get(inputs[0])) and source.name == "exp":
+            return op._replace(name="copy", apply=jnp.asarray, params={}, inputs=source.inputs)
+        if name == "polygamma" and inner.literal_behind(inputs[0], ["broadcast_in_dim"]) == 1:
+            name, inputs = "trigamma", inputs[1:]
+        if name not in table or (name == "pow" and inputs[1] in inner.literals):
+            return op
+        return op._replace(apply=table[name], params={}, inputs=inputs)
 
-        return inner.edited(swapped)
-
-    return edit_everywhere(program, edit)
-
-
-def _constant(program: Program, slot: int) -> object:
-    while (op := program.producers.get(slot)) and op.name == "broadcast_in_dim":
-        slot = op.inputs[0]
-    return program.literals.get(slot)
+    return edit_everywhere(program, swapped)

@@ -66,7 +66,7 @@ def summed_derivatives(
         given = [*jnp.split(x, size), *data.tables]
         constants = [  # a large table is only looked up in, and stays as it is
             array
-            if per_point.types[slot].shape or not jnp.ndim(array)
+            if per_point.shape(slot) or not jnp.ndim(array)
             else tiling.cut(array, tiling.rows)[0]
             for slot, array in zip(per_point.outputs, on_columns(per_point, *given), strict=True)
         ]

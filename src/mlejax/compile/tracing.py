@@ -40,7 +40,8 @@ class Tracer:
             function = with_penalty(self.spec.function, self.layout, self.penalty)
             captured = capture(function, self.layout, dataset.arguments, dataset.shared)
             found = analyse(captured, self.penalty is not None)
-            return replace(found, arrays=_without_data(found))  # which the cache must not keep
+            no_data: list[PyTree] = [None] * len(found.labels)  # the cache must not keep it
+            return found.reading(no_data)
 
         try:
             key = self._key(dataset)
@@ -48,17 +49,14 @@ class Tracer:
         except InputError as error:
             if dataset.whole in (None, "data"):
                 raise
-            raise InputError(
-                f"{error}\nNo column is called {dataset.whole!r}, so that argument got all the data."
-            ) from error
+            hint = f"No column is called {dataset.whole!r}, so that argument got all the data."
+            raise InputError(f"{error}\n{hint}") from error
         return found.reading(data_leaves(dataset.arguments))
 
     def _key(self, dataset: Dataset) -> Hashable | None:
         """All that the trace depends on, or None if that is not known."""
-        shapes = {
-            label: (leaf.start.shape, type(leaf.transform).__name__)
-            for label, leaf in self.layout.leaves.items()
-        }
+        leaves = self.layout.leaves.items()
+        shapes = {k: (leaf.start.shape, type(leaf.transform).__name__) for k, leaf in leaves}
         parameters = map_parameters(lambda label, _: shapes[label], self.layout.declared)
         data = jax.tree.map(
             lambda a: (a.shape, a.dtype.char, a.dtype.itemsize) if is_array(a) else a,
@@ -66,11 +64,6 @@ class Tracer:
         )
         known = self.spec.function, self.penalty, parameters, data, sorted(dataset.shared)
         return fingerprint(known) if is_x64_enabled() else None
-
-
-def _without_data(likelihood: Likelihood) -> tuple[PyTree, ...]:
-    count = len(likelihood.labels)
-    return (None,) * count + likelihood.arrays[count:]
 
 
 def supplies_mask(spec: Specification, dataset: Dataset) -> bool:

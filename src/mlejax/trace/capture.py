@@ -3,8 +3,9 @@
 import os
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,12 @@ from mlejax.arrays import Array, PyTree, Shape
 from mlejax.data.column import widened
 from mlejax.errors import InputError
 from mlejax.parameters.layout import Layout
+from mlejax.parameters.specification import Function
 from mlejax.trace import jax_internals
 from mlejax.trace.jax_internals import CONTROL_FLOW, LIBRARY_FOLDERS, Jaxpr, bodies, calls_user_code
 from mlejax.trace.program import Builder, Op, Program, flatten
 
-_has_own_bodies: "weakref.WeakSet[Callable[..., object]]" = weakref.WeakSet()
+_has_own_bodies: "weakref.WeakSet[Function]" = weakref.WeakSet()
 
 _ADVICE: dict[type | tuple[type, ...], str] = {
     jax.errors.TracerArrayConversionError: (
@@ -52,12 +54,20 @@ class Capture:
     labels: tuple[str, ...]  # of the data's leaves
     shared: tuple[bool, ...]  # for each of the data's leaves
 
+    @cached_property
+    def observed(self) -> list[int]:
+        """The input slots that may hold observations."""
+        inputs, shape = self.program.inputs[1:], self.program.shape
+        given = zip(inputs, self.shared, strict=False)
+        if slots := [slot for slot, shared in given if not shared and shape(slot)]:
+            return slots
+        lengths = {slot: shape(slot)[0] for slot in inputs if shape(slot)}
+        longest = max(lengths.values(), default=0)
+        return [slot for slot, length in lengths.items() if length == longest]
+
 
 def capture(
-    function: Callable[..., object],
-    layout: Layout,
-    data: Mapping[str, PyTree],
-    shared: frozenset[str],
+    function: Function, layout: Layout, data: Mapping[str, PyTree], shared: frozenset[str]
 ) -> Capture:
     """Trace `function` at the shapes of `data`. No value is read and nothing is allocated."""
     if not jax_internals.is_x64_enabled():
@@ -87,7 +97,9 @@ def capture(
         shapes = {label: array.shape for label, array in zip(labels, arrays, strict=True)}
         raise InputError(_explanation(error, shapes, is_shared, layout)) from error
     program, captured = _with_plain_keys(*flatten(closed))
-    return Capture(program, (*arrays, *map(_plain, captured)), labels, is_shared)
+    # JAX puts a wrapper around the NumPy arrays that it captures.
+    arrays += [array if isinstance(array, jax.Array) else np.asarray(array) for array in captured]
+    return Capture(program, tuple(arrays), labels, is_shared)
 
 
 def data_leaves(data: Mapping[str, PyTree]) -> list[Array]:
@@ -100,11 +112,7 @@ def is_array(leaf: object) -> bool:
     return not isinstance(leaf, np.generic | str)
 
 
-def _trace(
-    function: Callable[..., object],
-    flat: Callable[..., object],
-    abstract: list[jax.ShapeDtypeStruct],
-) -> Jaxpr:
+def _trace(function: Function, flat: Function, abstract: list[jax.ShapeDtypeStruct]) -> Jaxpr:
     if function not in _has_own_bodies:
         closed = jax.make_jaxpr(lambda *arguments: flat(*arguments))(*abstract)
         if not any(_own_bodies(closed, in_library=False)):
@@ -139,11 +147,6 @@ def _as_key(integers: jax.Array, impl: str) -> jax.Array:
     return jax.random.wrap_key_data(integers.astype(np.uint32), impl=impl)
 
 
-def _plain(array: Array) -> Array:
-    """A captured array, without the wrapper that JAX puts around NumPy arrays."""
-    return array if isinstance(array, jax.Array) else np.asarray(array)
-
-
 def _results(returned: object) -> list[jax.Array]:
     parts = list(returned) if isinstance(returned, tuple) else [returned]
     for part in parts:
@@ -161,11 +164,8 @@ def _explanation(
     error: Exception, shapes: dict[str, Shape], shared: tuple[bool, ...], layout: Layout
 ) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    own = [
-        frame
-        for frame in frames
-        if not frame.filename.startswith(LIBRARY_FOLDERS) and "site-packages" not in frame.filename
-    ]
+    own = [frame for frame in frames if not frame.filename.startswith(LIBRARY_FOLDERS)]
+    own = [frame for frame in own if "site-packages" not in frame.filename]
     opening = "The function cannot be traced"
     if own:
         opening += f" at {os.path.basename(own[-1].filename)}, line {own[-1].lineno}"
@@ -180,11 +180,8 @@ def _explanation(
         message += (
             "\nParameters and columns reach the function as JAX arrays, not as pandas objects."
         )
-    counts = {
-        label: shape[0]
-        for (label, shape), is_shared in zip(shapes.items(), shared, strict=True)
-        if shape and not is_shared
-    }
+    given = zip(shapes.items(), shared, strict=True)
+    counts = {label: shape[0] for (label, shape), is_shared in given if shape and not is_shared}
     if len(set(counts.values())) > 1:
         found = ", ".join(f"{label!r} has {count} rows" for label, count in counts.items())
         message += (

@@ -65,7 +65,7 @@ class Channels:
     def widest_use(self, most: int) -> str:
         """Why these channels are too many, naming the operation that brings in most of them."""
         row = self.row
-        inputs = [s for s in row.inputs if self.count > most or len(row.types[s].shape) > 1]
+        inputs = [s for s in row.inputs if self.count > most or len(row.shape(s)) > 1]
         widest = max(inputs, key=row.size, default=-1)
         for op in row.ops:
             if widest in op.inputs:

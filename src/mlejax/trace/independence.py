@@ -16,9 +16,8 @@ def read_whole(likelihood: Likelihood) -> set[int]:
     form = likelihood.rows
     assert form is not None
     read = form.before_rows.upstream(form.before_rows.outputs)
-    return {
-        i for i, slot in zip(form.tables, form.before_rows.inputs[1:], strict=True) if slot in read
-    }
+    tables = zip(form.tables, form.before_rows.inputs[1:], strict=True)
+    return {i for i, slot in tables if slot in read}
 
 
 def split_obstacle(likelihood: Likelihood, split: Collection[int]) -> str:

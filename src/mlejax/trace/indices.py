@@ -57,12 +57,12 @@ def strict(program: Program) -> Program:
             return op._replace(name="copy", apply=jnp.asarray, params={}, inputs=op.inputs[1:2])
         return op
 
-    def spoiling(op: Op) -> Op:
+    def spoiling(_: Program, op: Op) -> Op:
         if not _is_lookup(op):
             return op
         return op._replace(apply=partial(_spoiled, op), params={**op.params, "strict": True})
 
-    return edit_everywhere(program.edited(unwrapped), lambda inner: inner.edited(spoiling))
+    return edit_everywhere(program.edited(unwrapped), spoiling)
 
 
 def with_own_row_lookups(program: Program, values: Mapping[int, Array]) -> Program:
@@ -70,7 +70,7 @@ def with_own_row_lookups(program: Program, values: Mapping[int, Array]) -> Progr
 
     def numbers_rows(slot: int, count: int) -> bool:
         origin, offset = origin_of(program, slot)
-        if program.types[origin].shape != (count,) or offset:
+        if program.shape(origin) != (count,) or offset:
             return False
         if isinstance(values.get(origin), np.ndarray):
             return bool((values[origin] == np.arange(count)).all())
@@ -79,7 +79,7 @@ def with_own_row_lookups(program: Program, values: Mapping[int, Array]) -> Progr
     def rewritten(op: Op) -> Op:
         if op.name != "gather" or op.params["dimension_numbers"].start_index_map != (0, 1):
             return op
-        table, out = program.types[op.inputs[0]].shape, program.types[op.outputs[0]].shape
+        table, out = program.shape(op.inputs[0]), program.shape(op.outputs[0])
         (row, count), (column, _) = _components(program, op)
         if len(table) != 2 or out != (count,) or row == column or not numbers_rows(row, count):
             return op
@@ -109,7 +109,7 @@ def _sizes(name: str, table: Shape, params: Params) -> list[int]:
 
 
 def _components(program: Program, op: Op) -> list[tuple[int, int]]:
-    sizes = _sizes(op.name, program.types[op.inputs[0]].shape, op.params)
+    sizes = _sizes(op.name, program.shape(op.inputs[0]), op.params)
     slots = op.inputs[1:] if op.name == "dynamic_slice" else op.inputs[1:2] * len(sizes)
     joined = program.producers.get(op.inputs[1]) if sizes else None
     if joined and joined.name == "concatenate" and len(joined.inputs) == len(sizes) > 1:
@@ -136,7 +136,7 @@ def _counts_up(program: Program, slot: int, offset: float, size: int) -> bool:
     op = program.producers.get(slot)
     if op is None or op.name != "iota":
         return False
-    return 0 <= offset <= size - program.types[slot].shape[op.params["dimension"]]
+    return 0 <= offset <= size - program.shape(slot)[op.params["dimension"]]
 
 
 def _spoiled(

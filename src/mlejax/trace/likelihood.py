@@ -18,7 +18,7 @@ from mlejax.trace.program import Program
 from mlejax.trace.rows import NoProof, RowForm, prove_rows
 from mlejax.trace.substitutes import with_substitutes
 from mlejax.trace.switches import has_switches
-from mlejax.trace.terms import Terms, find_terms, observed_inputs
+from mlejax.trace.terms import Terms, find_terms
 
 _LAPACK = ("cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve")
 # JAX's public name, and how many of the first operands are shapes.
@@ -44,7 +44,7 @@ class Likelihood:
 
     @property
     def size(self) -> int:
-        return self.terms.program.types[self.terms.program.inputs[0]].shape[0]
+        return self.terms.program.shape(self.terms.program.inputs[0])[0]
 
     @property
     def has_terms(self) -> bool:
@@ -79,43 +79,35 @@ class Likelihood:
 
     def strict(self) -> "Likelihood":
         """The same likelihood, in which an index that is out of range spoils the terms."""
-        terms = replace(self.terms, program=strict(self.terms.program))
-        changed = replace(self, terms=terms)
+        changed = replace(self, terms=replace(self.terms, program=strict(self.terms.program)))
         return changed if self.rows is None else _with_rows(changed)
 
     def unpenalised(self) -> "Likelihood":
         """The same terms without the penalty, and with no row form."""
         whole = self.terms.program
-        program = whole.section(
-            whole.inputs, whole.outputs[: len(whole.outputs) - self.has_penalty]
-        )
-        return replace(
-            self, terms=replace(self.terms, program=program), rows=None, has_penalty=False
-        )
+        kept = whole.outputs[:-1] if self.has_penalty else whole.outputs
+        terms = replace(self.terms, program=whole.section(whole.inputs, kept))
+        return replace(self, terms=terms, rows=None, has_penalty=False)
 
 
 @lru_cache(64)
 def _traits(program: Program) -> tuple[bool, bool, bool]:
     ops = [op for _, op in program.all_ops()]
     rules = (called_jaxpr(op.params) for op in ops if op.name in CUSTOM_RULES)
-    return (
-        any(map(calls_user_code, rules)),
-        has_switches(program),
-        any(op.name in _LAPACK for op in ops),
-    )
+    calls_lapack = any(op.name in _LAPACK for op in ops)
+    return any(map(calls_user_code, rules)), has_switches(program), calls_lapack
 
 
 def analyse(captured: Capture, has_penalty: bool = False) -> Likelihood:
     _refuse_low_precision(captured.program)
-    _refuse_missing_derivatives(captured.program)
-    mean = mean_in(captured.program, observed_inputs(captured))
+    _refuse_missing_derivatives(captured.program.differentiated())
+    mean = mean_in(captured.program, captured.observed)
     terms = find_terms(with_narrow_comparisons(captured))
     first = 1 + len(captured.labels)
     constants = dict(zip(terms.program.inputs[first:], captured.arrays[first - 1 :], strict=True))
     terms = replace(terms, program=with_substitutes(with_own_row_lookups(terms.program, constants)))
-    return _with_rows(
-        Likelihood(terms, captured.arrays, captured.labels, None, "", has_penalty, mean)
-    )
+    general = Likelihood(terms, captured.arrays, captured.labels, None, "", has_penalty, mean)
+    return _with_rows(general)
 
 
 def _with_rows(likelihood: Likelihood) -> Likelihood:
@@ -126,11 +118,9 @@ def _with_rows(likelihood: Likelihood) -> Likelihood:
 
 
 def _refuse_missing_derivatives(program: Program) -> None:
-    differentiated = tuple(op for op in program.ops if op.name != "stop_gradient")
-    moving = replace(program, ops=differentiated).downstream(program.inputs[:1])
-    for op in differentiated:
+    for op in program.ops:
         name, shapes = _NO_SHAPE_DERIVATIVES.get(op.name, ("", 0))
-        if not moving.isdisjoint(op.inputs[:shapes]):
+        if not program.moving.isdisjoint(op.inputs[:shapes]):
             raise InputError(
                 f"JAX cannot differentiate its `{name}`{op.location()} twice in a shape "
                 f"parameter. Use mlejax.stats.{name}, or the distribution from mlejax.stats, "

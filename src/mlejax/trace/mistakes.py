@@ -39,7 +39,7 @@ class _Linear:
 
     def __init__(self, program: Program, observed: Collection[int]) -> None:
         self.program, self.from_rows = program, program.downstream(observed)
-        self.counts = {program.types[slot].shape[0] for slot in observed} - {0, 1}
+        self.counts = {program.shape(slot)[0] for slot in observed} - {0, 1}
         self.smooth = {program.inputs[0]}  # what has a slope in the parameters
         for op in program.ops:
             if not self.smooth.isdisjoint(op.inputs):
@@ -72,7 +72,7 @@ class _Linear:
         return self._as_multiplier(factors[0]) if factors else None
 
     def _as_multiplier(self, slot: int) -> int:
-        is_given = slot in self.program.inputs and not self.program.types[slot].shape
+        is_given = slot in self.program.inputs and not self.program.shape(slot)
         is_large = abs(float(self.program.literals.get(slot, 0))) >= _LARGE
         return 1 if is_given or is_large else self.power(slot)
 
@@ -80,19 +80,17 @@ class _Linear:
         """How a value that is no function of the parameters grows with the number of rows."""
         if slot in self.program.literals:
             size = abs(float(self.program.literals[slot]))
-            is_inverse = any(math.isclose(size * count, 1) for count in self.counts)
-            return (
-                -1 if is_inverse else int(size > 1 and not self.counts.isdisjoint((size, size + 1)))
-            )
+            if any(math.isclose(size * count, 1) for count in self.counts):
+                return -1
+            return int(size > 1 and not self.counts.isdisjoint((size, size + 1)))
         op = self.program.producers.get(slot)
         if op is None or not op.inputs:
             return 0
-        shape = self.program.types[op.inputs[0]].shape
+        shape = self.program.shape(op.inputs[0])
         match op.name:
             case "reduce_sum":
-                return self.power(op.inputs[0]) + any(
-                    shape[a] in self.counts for a in op.params["axes"]
-                )
+                is_over_rows = any(shape[axis] in self.counts for axis in op.params["axes"])
+                return self.power(op.inputs[0]) + is_over_rows
             case "mul":
                 return sum(map(self._as_multiplier, op.inputs))
             case "div":
@@ -112,10 +110,8 @@ def mean_in(program: Program, observed: Collection[int]) -> Mean:
     parts = list(linear.parts())
     if not parts or any(part.power >= 0 for part in parts):
         return Mean.NO
-    is_telling = max(linear.counts, default=0) >= _FEWEST_TELLING and all(
-        part.is_one_of_several for part in parts
-    )
-    return Mean.YES if is_telling else Mean.PERHAPS
+    is_telling = max(linear.counts, default=0) >= _FEWEST_TELLING
+    return Mean.YES if is_telling and all(p.is_one_of_several for p in parts) else Mean.PERHAPS
 
 
 def crossed_rows(program: Program, observed: Collection[int]) -> int | None:
@@ -123,21 +119,16 @@ def crossed_rows(program: Program, observed: Collection[int]) -> int | None:
 
     A pairwise likelihood is not among these, since it has the same data along both axes.
     """
-    types = program.types
-    squares = [
-        op
-        for op in program.ops
-        if len(op.inputs) == 2
-        and len(shape := types[op.inputs[0]].shape) == 2
-        and min(shape) == 1 < max(shape)
-        and types[op.inputs[1]].shape == shape[::-1]
-        and op.name != "dot_general"
-    ]
-    for op in squares:
+    for op in program.ops:
+        if len(op.inputs) != 2 or op.name == "dot_general":
+            continue
+        left, right = map(program.shape, op.inputs)
+        if not (len(left) == 2 and min(left) == 1 < max(left) and right == left[::-1]):
+            continue
         down, across = (program.upstream([slot]).intersection(observed) for slot in op.inputs)
-        square, reached = types[op.outputs[0]].shape, program.downstream(op.outputs)
+        square, reached = program.shape(op.outputs[0]), program.downstream(op.outputs)
         if down and across and down.isdisjoint(across):
             parts = _Linear(program, observed).parts()
-            if any(part.slot in reached and types[part.slot].shape == square for part in parts):
+            if any(part.slot in reached and program.shape(part.slot) == square for part in parts):
                 return square[0]
     return None

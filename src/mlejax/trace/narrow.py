@@ -4,6 +4,7 @@ The data is widened for the arithmetic. A stored 0.1 then exceeds the 0.1 in ``y
 """
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -28,22 +29,17 @@ def with_narrow_comparisons(captured: Capture) -> Capture:
     }
     if not narrow:
         return captured
-    moving, builder = program.downstream(program.inputs[:1]), Builder.extending(program)
+    builder = Builder.extending(program)
     builder.ops.clear()
     for op in program.ops:
         stored = [narrow[slot] for slot in op.inputs if slot in narrow]
         if (op.name in REARRANGING or op.name in ("abs", "neg")) and op.inputs[0] in narrow:
             narrow |= dict.fromkeys(op.outputs, stored[0])
-        elif op.name in COMPARISONS and stored and moving.isdisjoint(op.inputs):
+        elif op.name in COMPARISONS and stored and program.moving.isdisjoint(op.inputs):
             bits = {"exponent_bits": stored[0].nexp, "mantissa_bits": stored[0].nmant}
-            rounding = (
-                Op("reduce_precision", jax.lax.reduce_precision, bits, (s,), ()) for s in op.inputs
-            )
-            inputs = (builder.add(own, [program.types[own.inputs[0]]])[0] for own in rounding)
-            op = op._replace(inputs=tuple(inputs)) if _are_floats(op, builder) else op
+            rounding = partial(Op, "reduce_precision", jax.lax.reduce_precision, bits)
+            if all(program.types[slot].dtype == jnp.float64 for slot in op.inputs):
+                inputs = (builder.add(rounding((s,), ()), [program.types[s]])[0] for s in op.inputs)
+                op = op._replace(inputs=tuple(inputs))
         builder.ops.append(op)
     return replace(captured, program=builder.program(program.inputs, program.outputs))
-
-
-def _are_floats(op: Op, builder: Builder) -> bool:
-    return all(builder.types[slot].dtype == jnp.float64 for slot in op.inputs)

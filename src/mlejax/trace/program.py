@@ -5,7 +5,7 @@ inputs, and repeated operations are merged.
 """
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -17,17 +17,7 @@ from jax.typing import ArrayLike
 
 from mlejax.arrays import Array, Shape
 from mlejax.trace import jax_internals
-from mlejax.trace.jax_internals import (
-    CONTROL_FLOW,
-    CUSTOM_RULES,
-    Jaxpr,
-    Params,
-    bodies,
-    called_jaxpr,
-    function_source,
-    is_library,
-    type_of,
-)
+from mlejax.trace.jax_internals import CUSTOM_RULES, Jaxpr, Params, bodies, called_jaxpr, type_of
 
 Scalar = np.number | np.bool_
 Apply = Callable[..., Any]  # (*operands, **params) -> one result, or a list of them
@@ -85,8 +75,21 @@ class Program:
         """The slots that depend on the first input, which holds the parameters."""
         return self.downstream(self.inputs[:1])
 
+    def shape(self, slot: int) -> Shape:
+        return self.types[slot].shape
+
     def size(self, slot: int) -> int:
-        return math.prod(self.types[slot].shape)
+        return math.prod(self.shape(slot))
+
+    def literal_behind(self, slot: int, through: Container[str]) -> Scalar | None:
+        """The literal, if any, that reaches `slot` `through` operations of these names."""
+        while (op := self.producers.get(slot)) and op.name in through:
+            slot = op.inputs[0]
+        return self.literals.get(slot)
+
+    def differentiated(self) -> "Program":
+        """Only the operations that derivatives pass through: to analyse, not to run."""
+        return replace(self, ops=tuple(op for op in self.ops if op.name != "stop_gradient"))
 
     def edited(self, edit: Callable[[Op], Op]) -> "Program":
         return replace(self, ops=tuple(map(edit, self.ops)))
@@ -198,7 +201,7 @@ class Builder:
             results: Sequence[int]
             if jax_internals.is_plain_call(eqn) or (name in CUSTOM_RULES and not keep_rules):
                 body = called_jaxpr(eqn.params)
-                call_site = origin if is_library(body) else None
+                call_site = origin if jax_internals.is_library(body) else None
                 results = self.inline(body, operands, keep_rules, call_site)
             elif name == "convert_element_type" and (
                 eqn.params["new_dtype"] == self.types[operands[0]].dtype
@@ -227,8 +230,8 @@ def flatten(closed: Jaxpr, keep_rules: bool = True) -> tuple[Program, list[Array
     return builder.program([*inputs, *builder.captured], outputs), list(builder.captured.values())
 
 
-def edit_everywhere(program: Program, edit: Callable[[Program], Program]) -> Program:
-    """Apply `edit` to `program` and to the bodies of its loops and branches."""
+def edit_everywhere(program: Program, edit: Callable[[Program, Op], Op]) -> Program:
+    """Put each operation, those in loops and branches too, through ``edit(its program, op)``."""
 
     def edited(value: object) -> object:
         if type(value) is tuple:
@@ -241,18 +244,19 @@ def edit_everywhere(program: Program, edit: Callable[[Program], Program]) -> Pro
         return value if new.consts else new  # a body cannot take on new constants
 
     def with_edited_bodies(op: Op) -> Op:
-        if op.name not in CONTROL_FLOW:
+        if op.name not in jax_internals.CONTROL_FLOW:
             return op
         return op._replace(params={name: edited(value) for name, value in op.params.items()})
 
-    return edit(program.edited(with_edited_bodies))
+    outer = program.edited(with_edited_bodies)
+    return outer.edited(partial(edit, outer))
 
 
 def _frozen_params(op: Op) -> Hashable:
     if op.name in CUSTOM_RULES:
         # The rule is a new object at every trace; the function it belongs to stands for it.
         body = called_jaxpr(op.params)
-        return function_source(body), _frozen(body)
+        return jax_internals.function_source(body), _frozen(body)
     return tuple(map(_frozen, op.params.values()))
 
 

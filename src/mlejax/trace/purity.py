@@ -73,11 +73,8 @@ def _described(value: object, callers: tuple[object, ...]) -> Hashable:
         return kind, *(_described(item, callers) for item in items)
     if type(value) is np.ndarray and value.size <= _LARGEST and value.dtype.kind in "biuf":
         return _Same(value), value.shape, value.dtype, value.tobytes()
-    if (
-        isinstance(value, jax.Array)
-        and not isinstance(value, jax.core.Tracer)
-        and value.size <= _LARGEST
-    ):
+    is_traced = isinstance(value, jax.core.Tracer)
+    if isinstance(value, jax.Array) and not is_traced and value.size <= _LARGEST:
         return _Same(value)
     if type(value) is partial:
         return kind, _described((value.func, value.args, value.keywords), callers)
@@ -100,18 +97,14 @@ def _is_library(value: object) -> bool:
     if name in _READS_FILES:
         return False
     # What JAX or `stats` has wrapped around a user's function is no attribute of theirs.
-    module = sys.modules.get(module_name)
-    return getattr(module, str(name), None) is value or any(
-        value is v for v in vars(stats).values()
-    )
+    own = getattr(sys.modules.get(module_name), str(name), None)
+    return value is own or any(value is public for public in vars(stats).values())
 
 
 def _function(function: FunctionType, callers: tuple[object, ...]) -> Hashable:
     code, cells = function.__code__, function.__closure__ or ()
     try:
-        enclosed = {
-            name: cell.cell_contents for name, cell in zip(code.co_freevars, cells, strict=True)
-        }
+        enclosed = dict(zip(code.co_freevars, (cell.cell_contents for cell in cells), strict=True))
     except ValueError:  # a variable that is not set yet
         raise _NoProof from None
     if vars(function).keys() - {"__wrapped__"}:  # attributes are state too

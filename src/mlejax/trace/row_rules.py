@@ -8,6 +8,7 @@ that change for a single row. Otherwise, and for any operation not listed, there
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -63,20 +64,12 @@ def _reshape(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     return None
 
 
-def _dropping(parameter: str) -> Rule:
-    def rule(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
-        dropped = np.ravel(op.params[parameter]).tolist()
-        return [_without(len(shapes[0]), dropped)[axis]], {}
-
-    return rule
+def _dropping(parameter: str, op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
+    return [_without(len(shapes[0]), np.ravel(op.params[parameter]).tolist())[axis]], {}
 
 
-def _along(parameter: str) -> Rule:
-    def rule(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
-        is_mixed = axis in np.ravel(op.params[parameter])
-        return None if is_mixed else ([axis] * len(shapes), {})
-
-    return rule
+def _along(parameter: str, op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
+    return None if axis in np.ravel(op.params[parameter]) else ([axis] * len(shapes), {})
 
 
 def _stack(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
@@ -135,32 +128,26 @@ def _gather(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     return [source, None], {"slice_sizes": one_row(sizes, source)}
 
 
-def _own_row_lookup(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
-    return [0, 0], {}
-
-
+_CUMULATIVE = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys((*REDUCTIONS, "argmax", "argmin"), _dropping("axes")),
-    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), _along("axis")),
+    **dict.fromkeys((*ELEMENTWISE, "elementwise"), _elementwise),
+    **dict.fromkeys((*REDUCTIONS, "argmax", "argmin"), partial(_dropping, "axes")),
+    **dict.fromkeys((*_CUMULATIVE, "split"), partial(_along, "axis")),
+    **dict.fromkeys(("concatenate", "sort"), partial(_along, "dimension")),
     "broadcast_in_dim": _broadcast,
     "cholesky": _cholesky,
-    "concatenate": _along("dimension"),
     "dot_general": _dot,
     "dynamic_slice": _dynamic_slice,
-    "elementwise": _elementwise,
     "gather": _gather,
     "iota": _iota,
-    "own_row_lookup": _own_row_lookup,
+    "own_row_lookup": lambda *_: ([0, 0], {}),
     "pad": _pad,
     "reshape": _reshape,
-    "rev": _along("dimensions"),
+    "rev": partial(_along, "dimensions"),
     "slice": _slice,
-    "sort": _along("dimension"),
-    "split": _along("axis"),
-    "squeeze": _dropping("dimensions"),
+    "squeeze": partial(_dropping, "dimensions"),
     "stack": _stack,
     "transpose": _transpose,
     "triangular_solve": _triangular_solve,
-    "unstack": _dropping("axis"),
+    "unstack": partial(_dropping, "axis"),
 }

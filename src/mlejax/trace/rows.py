@@ -6,7 +6,7 @@ needed whole, and no parameter has rows.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ class RowForm:
 
     def shaped(self, values: Sequence[Array]) -> list[jax.Array]:
         """One row of each column, with its row axis put back."""
-        return list(map(jnp.reshape, values, [self.row.types[s].shape for s in self.column_slots]))
+        return list(map(jnp.reshape, values, [self.row.shape(s) for s in self.column_slots]))
 
     def row_term(self, row_inputs: Sequence[Array], values: Sequence[Array]) -> jax.Array:
         """The total of one row's terms."""
@@ -62,11 +62,10 @@ def prove_rows(terms: Terms) -> RowForm:
     program = terms.program
     counts = {shape[0] for shape in terms.shapes}
     if len(counts) != 1:
-        raise NoProof(
-            "the samples differ in length" if counts else "the result is not a sum over rows"
-        )
+        reason = "the samples differ in length" if counts else "the result is not a sum over rows"
+        raise NoProof(reason)
     samples, scalars = program.outputs[: terms.samples], program.outputs[terms.samples :]
-    ops, axes, row_inputs = _single_row(program, dict.fromkeys(samples, 0), scalars)
+    row, axes = _single_row(program, dict.fromkeys(samples, 0), scalars, _DERIVATIVE_ORDERS)
     x, *arrays = program.inputs
     if x in axes:
         raise NoProof("there is a parameter for each row")
@@ -76,22 +75,19 @@ def prove_rows(terms: Terms) -> RowForm:
     tables = [slot for slot in arrays if slot not in axes]
     return RowForm(
         count=counts.pop(),
-        before_rows=program.section([x, *tables], [*row_inputs, *scalars]),
-        row=_resized(program, ops, axes, [*row_inputs, *columns], samples),
+        before_rows=program.section([x, *tables], [*row.inputs, *scalars]),
+        row=replace(row, inputs=(*row.inputs, *columns), outputs=samples),
         row_axes=axes,
-        row_inputs=len(row_inputs),
+        row_inputs=len(row.inputs),
         tables=tuple(map(arrays.index, tables)),
         columns=tuple((arrays.index(slot), axes[slot]) for slot in columns),
     )
 
 
 def _single_row(
-    program: Program,
-    demanded: Mapping[int, int],
-    also_needed: Sequence[int] = (),
-    orders: int = _DERIVATIVE_ORDERS,
-) -> tuple[list[Op], dict[int, int], list[int]]:
-    """The operations on rows, rewritten for one row; the row axes; their other operands."""
+    program: Program, demanded: Mapping[int, int], also_needed: Sequence[int], orders: int
+) -> tuple[Program, dict[int, int]]:
+    """The operations on rows for one row, with their other operands as inputs; and the row axes."""
     axes, ops = dict(demanded), []
     row_inputs: dict[int, Op] = {}
     whole: dict[int, Op | None] = dict.fromkeys(also_needed)
@@ -104,12 +100,9 @@ def _single_row(
             continue
         if op.name == "custom_jvp_call":
             # What only the derivative rule reads, or nothing does, follows arrays of its shape.
-            like = {program.types[slot].shape: axes[slot] for slot in op.outputs if slot in axes}
-            guesses = [like.get(program.types[slot].shape) for slot in (*op.inputs, *op.outputs)]
-            results = [
-                axes.get(slot, guess)
-                for slot, guess in zip(op.outputs, guesses[len(op.inputs) :], strict=True)
-            ]
+            like = {program.shape(slot): axes[slot] for slot in op.outputs if slot in axes}
+            guesses = [like.get(program.shape(slot)) for slot in (*op.inputs, *op.outputs)]
+            results = list(map(axes.get, op.outputs, guesses[len(op.inputs) :]))
             new, sources = _custom_rule(op, results, guesses, orders)
         else:
             new, sources = _by_rule(program, op, wanted)
@@ -120,16 +113,20 @@ def _single_row(
                 whole[slot] = row_inputs[slot] = op
             elif axes.setdefault(slot, axis) != axis:
                 raise _obstacle(op, "pairs each row with the others")
-    _refuse_shared_use(program, axes, whole)
-    ordered = [slot for slot in reversed(row_inputs) if slot not in program.literals]
-    return ops[::-1], axes, ordered
+    for slot in sorted(whole.keys() & axes.keys()):
+        raise _obstacle(whole[slot] or program.producers[slot], "reads all rows at once")
+    types = dict(program.types)
+    for slot, axis in axes.items():
+        types[slot] = Type(one_row(types[slot].shape, axis), types[slot].dtype)
+    inputs = tuple(slot for slot in reversed(row_inputs) if slot not in program.literals)
+    return Program(inputs, tuple(reversed(ops)), (), types, program.literals), axes
 
 
 def _by_rule(program: Program, op: Op, wanted: set[int]) -> tuple[Op, Sequence[int | None]]:
     if op.name not in RULES:
         raise _obstacle(op, "is not known to keep rows apart")
-    shapes = [program.types[slot].shape for slot in op.inputs]
-    out = program.types[op.outputs[0]].shape
+    shapes = [program.shape(slot) for slot in op.inputs]
+    out = program.shape(op.outputs[0])
     found = RULES[op.name](op, shapes, out, min(wanted)) if len(wanted) == 1 else None
     if found is None:
         raise _obstacle(op, "mixes rows or depends on their position")
@@ -137,29 +134,8 @@ def _by_rule(program: Program, op: Op, wanted: set[int]) -> tuple[Op, Sequence[i
     return op._replace(params={**op.params, **changes}), sources
 
 
-def _refuse_shared_use(
-    program: Program, axes: Mapping[int, int], whole: Mapping[int, Op | None]
-) -> None:
-    for slot in sorted(whole.keys() & axes.keys()):
-        user = whole[slot] or program.producers[slot]
-        raise _obstacle(user, "reads all rows at once")
-
-
 def _obstacle(op: Op, reason: str) -> NoProof:
     return NoProof(f"`{op.name}`{op.location()} {reason}")
-
-
-def _resized(
-    program: Program,
-    ops: Sequence[Op],
-    axes: Mapping[int, int],
-    inputs: Sequence[int],
-    outputs: Sequence[int],
-) -> Program:
-    types = dict(program.types)
-    for slot, axis in axes.items():
-        types[slot] = Type(one_row(types[slot].shape, axis), types[slot].dtype)
-    return Program(tuple(inputs), tuple(ops), tuple(outputs), types, program.literals)
 
 
 def _inner_row(
@@ -169,10 +145,9 @@ def _inner_row(
     pairs = list(zip(program.outputs, output_axes, strict=True))
     demanded = {slot: axis for slot, axis in pairs if axis is not None}
     whole = [slot for slot, axis in pairs if axis is None]
-    ops, axes, _ = _single_row(program, demanded, whole, orders)
-    rewritten = {op.outputs: op for op in ops}
-    merged = [rewritten.get(op.outputs, op) for op in program.ops]
-    single = _resized(program, merged, axes, program.inputs, program.outputs)
+    row, axes = _single_row(program, demanded, whole, orders)
+    rewritten = {op.outputs: op for op in row.ops}
+    single = replace(program, types=row.types).edited(lambda op: rewritten.get(op.outputs, op))
     return single, [axes.get(slot) for slot in program.inputs]
 
 
@@ -186,10 +161,7 @@ def _custom_rule(
         raise _obstacle(op, "captures an array")
     single, sources = _inner_row(body, output_axes, orders)
     read = body.upstream(body.outputs)
-    sources = [
-        axis if slot in read else guess
-        for slot, axis, guess in zip(body.inputs, sources, guesses, strict=False)
-    ]
+    sources = [sources[i] if slot in read else guesses[i] for i, slot in enumerate(body.inputs)]
     types = [body.types[slot] for slot in body.inputs]
 
     def derivative(moving: list[int]) -> Callable[..., list[jax.Array]]:

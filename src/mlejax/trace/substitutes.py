@@ -35,7 +35,7 @@ def with_substitutes(program: Program) -> Program:
             return op._replace(name="elementwise", apply=_call, params={"function": "betaln"})
         for data, log in (op.inputs, op.inputs[::-1]) if op.name == "mul" else ():
             is_data = data not in moving and data not in program.literals
-            if is_data and log in logs and program.types[op.outputs[0]].shape:
+            if is_data and log in logs and program.shape(op.outputs[0]):
                 return op._replace(apply=_times_log, params={"of_log": True}, inputs=(data, log))
         return op
 

@@ -17,14 +17,8 @@ _KEEPS_INFINITY = (*_RESHAPING, "add", "mul", "neg", "reduce_sum", "sub")
 
 def has_switches(program: Program) -> bool:
     """A comparison that only guards the support does not count: inside it, nothing switches."""
-    inside = program.section([*program.inputs, *_guards(program)], program.outputs)
-    moving = {program.inputs[0]}
-    for op in inside.ops:
-        if op.name != "stop_gradient" and not moving.isdisjoint(op.inputs):
-            if _switches(op):
-                return True
-            moving.update(op.outputs)
-    return False
+    inside = program.section([*program.inputs, *_guards(program)], program.outputs).differentiated()
+    return any(_switches(op) for op in inside.ops if not inside.moving.isdisjoint(op.inputs))
 
 
 def _switches(op: Op) -> bool:
@@ -49,7 +43,8 @@ def _guards(program: Program) -> set[int]:
             must_be_finite.update(op.inputs)
         elif op.name == "select_n":
             condition, *branches = op.inputs
-            usable = [i for i, slot in enumerate(branches) if not _is_not_finite(program, slot)]
+            constants = (program.literal_behind(slot, _RESHAPING) for slot in branches)
+            usable = [i for i, value in enumerate(constants) if value is None or np.isfinite(value)]
             if len(usable) == 1:
                 must_be_finite.add(branches[usable[0]])
                 guards.update(_implied(program, condition, bool(usable[0])))
@@ -66,9 +61,3 @@ def _implied(program: Program, slot: int, outcome: bool) -> Iterable[int]:
     if op.name in (*_RESHAPING, "not", *joining):
         for operand in op.inputs:
             yield from _implied(program, operand, outcome != (op.name == "not"))
-
-
-def _is_not_finite(program: Program, slot: int) -> bool:
-    while (op := program.producers.get(slot)) and op.name in _RESHAPING:
-        slot = op.inputs[0]
-    return not np.isfinite(program.literals.get(slot, 0.0))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -32,7 +33,7 @@ class Terms:
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        return [self.program.types[slot].shape for slot in self.program.outputs[: self.samples]]
+        return [self.program.shape(slot) for slot in self.program.outputs[: self.samples]]
 
     @property
     def has_scalars(self) -> bool:
@@ -49,22 +50,20 @@ class _Piece(NamedTuple):
 def find_terms(captured: Capture) -> Terms:
     """Split the results into samples and scalars, refusing a mean or a stray broadcast."""
     program, builder = captured.program, Builder.extending(captured.program)
-    arrays = dict(zip(program.inputs[1:], captured.arrays, strict=True))
-    observed = observed_inputs(captured)
+    observed, data_shapes = captured.observed, {array.shape for array in captured.arrays}
     from_rows = program.downstream(observed)
-    row_counts = {program.types[slot].shape[0] for slot in observed}
-    data_shapes = {array.shape for array in arrays.values()}
+    row_counts = {program.shape(slot)[0] for slot in observed}
     rows = crossed_rows(program, observed)
     if rows and (rows, rows) not in data_shapes:
         raise _stray_shape(captured, (rows, rows))
     samples, scalars, count = [], [], 0.0
     for output in program.outputs:
-        if program.types[output].shape == (1,) and 1 not in row_counts:  # as from keepdims
+        if program.shape(output) == (1,) and 1 not in row_counts:  # as from keepdims
             for piece in _pieces(program, builder, _Piece(output, ()), from_rows, row_counts):
                 if math.prod(shape := builder.types[piece.slot].shape) > 1:
-                    _refuse_faulty_total(captured, piece, shape, data_shapes)
+                    _refuse_faulty_total(captured, piece, shape)
                     count = math.nan
-        if shape := program.types[output].shape:
+        if shape := program.shape(output):
             if len(shape) > 1 and shape not in data_shapes:
                 raise _stray_shape(captured, shape)
             samples.append(output)
@@ -76,7 +75,7 @@ def find_terms(captured: Capture) -> Terms:
         by_length: dict[int, list[int]] = {}
         for piece in _pieces(program, builder, _Piece(output, ()), from_rows, row_counts):
             shape = builder.types[piece.slot].shape
-            _refuse_faulty_total(captured, piece, shape, data_shapes)
+            _refuse_faulty_total(captured, piece, shape)
             slot = _scaled(builder, piece)
             if shape:
                 by_length.setdefault(shape[0], []).append(slot)
@@ -92,24 +91,14 @@ def find_terms(captured: Capture) -> Terms:
     return Terms(whole, len(samples), count or math.nan)
 
 
-def observed_inputs(captured: Capture) -> list[int]:
-    """The input slots that may hold observations."""
-    program = captured.program
-    given = zip(program.inputs[1:], captured.shared, strict=False)
-    slots = [slot for slot, shared in given if not shared and program.types[slot].shape]
-    if slots:
-        return slots
-    arrays = [slot for slot in program.inputs[1:] if program.types[slot].shape]
-    longest = max((program.types[slot].shape[0] for slot in arrays), default=0)
-    return [slot for slot in arrays if program.types[slot].shape[0] == longest]
-
-
 def _pieces(
     program: Program, builder: Builder, piece: _Piece, from_rows: set[int], row_counts: set[int]
 ) -> Iterator[_Piece]:
     """Take a total apart for as long as it is linear in sums over rows."""
     op = program.producers.get(piece.slot)
-    if op is None or piece.slot not in from_rows:
+    own = program.shape(piece.slot)
+    is_scalar = not own or (own == (1,) and 1 not in row_counts)
+    if op is None or piece.slot not in from_rows or not is_scalar:
         yield piece
         return
 
@@ -118,12 +107,9 @@ def _pieces(
         return _pieces(program, builder, inner, from_rows, row_counts)
 
     first, last = op.inputs[0], op.inputs[-1]
-    shape, own = program.types[first].shape, program.types[piece.slot].shape
-    is_scalar = not own or (own == (1,) and 1 not in row_counts)
+    shape = program.shape(first)
     has_rows = bool(shape) and shape[0] in row_counts
-    if not is_scalar:
-        yield piece
-    elif op.name in ("add", "sub"):
+    if op.name in ("add", "sub"):
         yield from inside(first)
         yield from inside(last, *([("neg", None)] if op.name == "sub" else []))
     elif op.name == "broadcast_in_dim":
@@ -158,16 +144,16 @@ def _joined(builder: Builder, slots: list[int], data_shapes: set[tuple[int, ...]
     """One array of terms from several that have the same rows."""
     shapes = {builder.types[slot].shape for slot in slots}
     keep_axes = len(shapes) == 1 and shapes <= data_shapes
-    total = None
-    for slot in slots:
+
+    def by_row(slot: int) -> int:
         shape, dtype = builder.types[slot]
-        if len(shape) > 1 and not keep_axes:
-            axes = {"axes": tuple(range(1, len(shape)))}
-            row_sums = Op("reduce_sum", lambda x, axes: x.sum(axes), axes, (slot,), ())
-            (slot,) = builder.add(row_sums, [Type(shape[:1], dtype)])
-        total = slot if total is None else _arithmetic(builder, "add", total, slot)
-    assert total is not None
-    return total
+        if len(shape) == 1 or keep_axes:
+            return slot
+        axes = {"axes": tuple(range(1, len(shape)))}
+        row_sums = Op("reduce_sum", lambda x, axes: x.sum(axes), axes, (slot,), ())
+        return builder.add(row_sums, [Type(shape[:1], dtype)])[0]
+
+    return reduce(partial(_arithmetic, builder, "add"), map(by_row, slots))
 
 
 def _share_data(parts: Program, observed: list[int]) -> bool:
@@ -179,12 +165,13 @@ def _share_data(parts: Program, observed: list[int]) -> bool:
     return all(other & tied for other in sources)
 
 
-def _refuse_faulty_total(
-    captured: Capture, piece: _Piece, shape: tuple[int, ...], data_shapes: set[tuple[int, ...]]
-) -> None:
-    count = math.prod(shape)
-    is_square = len(shape) == 2 and shape[0] == shape[1] > 1 and shape not in data_shapes
-    if is_square and _columns(captured, shape[0]):
+def _refuse_faulty_total(captured: Capture, piece: _Piece, shape: tuple[int, ...]) -> None:
+    count, is_square = math.prod(shape), len(shape) == 2 and shape[0] == shape[1] > 1
+    if (
+        is_square
+        and all(a.shape != shape for a in captured.arrays)
+        and _columns(captured, shape[0])
+    ):
         raise _stray_shape(captured, shape)
     if _is_mean(captured, piece, count):
         raise mean_refusal(count)
@@ -193,9 +180,10 @@ def _refuse_faulty_total(
 def mean_refusal(count: int) -> InputError:
     return InputError(
         f"The function returns the mean of the terms: one number where {count} terms were "
-        f"expected, or each divided by a count. That would make every standard error sqrt({count}) = {count**0.5:.3g} "
-        "times too large. Return the terms themselves, without that division or jnp.mean. If the mean is an "
-        "integral over simulated points, pass those points with mle.shared()."
+        "expected, or each divided by a count. That would make every standard error "
+        f"sqrt({count}) = {count**0.5:.3g} times too large. Return the terms themselves, without "
+        "that division or jnp.mean. If the mean is an integral over simulated points, pass those "
+        "points with mle.shared()."
     )
 
 
@@ -217,7 +205,7 @@ def _is_mean(captured: Capture, piece: _Piece, count: int) -> bool:
     if not has_parameter and math.isclose(factor * count, 1.0):
         return count > 2 or (count == 2 and count in divisors)
     # A mean square inside a normal density, as in ``-mean(r**2) / (2 * s**2)``.
-    is_one_sample = len({program.types[slot].shape[0] for slot in observed_inputs(captured)}) == 1
+    is_one_sample = len({program.shape(slot)[0] for slot in captured.observed}) == 1
     first = [(name, program.literals.get(slot or -1)) for name, slot in piece.factors[:1]]
     is_divided_first = count > 4 and first == [("div", count)]
     is_plain = any(math.isclose(factor * count, share) for share in (1.0, 0.5))
@@ -228,9 +216,8 @@ def _columns(captured: Capture, rows: int) -> list[str]:
     """The names of whatever has the shape of a single column and so may broadcast."""
     names = [*map(repr, captured.labels), *["a captured array"] * len(captured.arrays)]
     found = [n for n, a in zip(names, captured.arrays, strict=False) if a.shape == (rows, 1)]
-    types = captured.program.types
     products = [op.outputs[0] for op in captured.program.ops if op.name == "dot_general"]
-    return found + ["a matrix product" for slot in products if types[slot].shape == (rows, 1)]
+    return found + ["a matrix product" for s in products if captured.program.shape(s) == (rows, 1)]
 
 
 def _stray_shape(captured: Capture, shape: tuple[int, ...]) -> InputError:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -26,13 +25,12 @@ class _Codes(NamedTuple):
     axis: int | None = 0  # its place in an index of several parts; None if mixed with other values
 
 
-@dataclass
 class _Uses:
-    computed_with: set[str] = field(default_factory=set)
-    compared: set[str] = field(default_factory=set)
-    pairs: set[tuple[str, str]] = field(default_factory=set)  # compared with each other
-    # By an array and its shape: the codes that index it.
-    lookups: defaultdict[tuple, set[_Codes]] = field(default_factory=lambda: defaultdict(set))
+    def __init__(self) -> None:
+        self.computed_with, self.compared = set[str](), set[str]()
+        self.partners = defaultdict[str, set[str]](set)  # compared with each other
+        # By an array and its shape: the codes that index it.
+        self.lookups = defaultdict[tuple, set[_Codes]](set)
 
 
 def usages(traced: Capture | Likelihood, labels: Collection[str]) -> dict[str, Usage]:
@@ -45,25 +43,21 @@ def usages(traced: Capture | Likelihood, labels: Collection[str]) -> dict[str, U
         for slot, array in captured
         if isinstance(array, np.ndarray) and np.array_equal(array.ravel(), np.arange(array.size))
     }
-    left = _follow(
-        program, {s: {_Codes(name)} for s, name in given if name in labels}, ranges, uses
-    )
+    sources = {slot: {_Codes(name)} for slot, name in given if name in labels}
+    left = _follow(program, sources, ranges, uses)
     uses.computed_with.update(codes.label for own in left for codes in own)
-    partners: dict[str, set[str]] = {label: set() for label in labels}
-    neighbours: dict[str, set[tuple[str, int]]] = {label: set() for label in labels}
-    for first, second in uses.pairs:
-        partners[first].add(second)
+    neighbours = defaultdict[str, set[tuple[str, int]]](set)
     for (*_, shape), indices in uses.lookups.items():
         for one, other in ((a, b) for a in indices for b in indices if a.label != b.label):
             if one.axis == other.axis:
-                partners[one.label].add(other.label)
+                uses.partners[one.label].add(other.label)
             elif len(set(shape)) == 1:
                 neighbours[one.label].add((other.label, shape[0]))
     return {
         k: Usage(
             k in uses.computed_with,
             k in uses.compared,
-            frozenset(partners[k]),
+            frozenset(uses.partners[k]),
             frozenset(neighbours[k]),
         )
         for k in labels
@@ -88,7 +82,7 @@ def _follow(
             _note_comparison(program, op, operands, ranges, uses)
         elif inner := bodies(op.params) if not op.name.startswith("scatter") else ():
             for body in inner:
-                for slot, codes in zip(op.outputs, _inside(body, op, operands, uses), strict=False):
+                for slot, codes in zip(op.outputs, _inside(body, operands, uses), strict=False):
                     held[slot] |= codes
         else:
             passed = _passed_on(program, op, operands, uses)
@@ -96,7 +90,7 @@ def _follow(
     return [held[slot] for slot in program.outputs]
 
 
-def _inside(body: Jaxpr, op: Op, operands: list[set[_Codes]], uses: _Uses) -> list[set[_Codes]]:
+def _inside(body: Jaxpr, operands: list[set[_Codes]], uses: _Uses) -> list[set[_Codes]]:
     inner, captured = flatten(body)
     inputs = inner.inputs[: len(inner.inputs) - len(captured)]
     given = dict(zip(reversed(inputs), reversed(operands), strict=False))
@@ -108,12 +102,12 @@ def _note_comparison(
 ) -> None:
     first, second = operands
     if first and second:
-        uses.pairs |= {
-            pair for a in first for b in second for pair in ((a.label, b.label), (b.label, a.label))
-        }
+        for one, other in ((first, second), (second, first)):
+            for codes in one:
+                uses.partners[codes.label].update(partner.label for partner in other)
     elif not ranges.isdisjoint(op.inputs):
-        other = next(slot for slot in op.inputs if slot in ranges)
-        uses.lookups[id(program), other, ()] |= {c for c in first | second if c.axis is not None}
+        table = next(slot for slot in op.inputs if slot in ranges)
+        uses.lookups[id(program), table, ()] |= {c for c in first | second if c.axis is not None}
     elif not (op.name == "lt" and program.literals.get(op.inputs[1]) == 0):  # as every lookup does
         uses.compared.update(codes.label for codes in first | second)
 
@@ -122,7 +116,7 @@ def _passed_on(program: Program, op: Op, operands: list[set[_Codes]], uses: _Use
     """The codes that the result of `op` still holds."""
     everything = set().union(*operands)
     if op.name in _LOOKUPS or op.name.startswith("scatter"):
-        shape = program.types[op.inputs[0]].shape
+        shape = program.shape(op.inputs[0])
         has_updates = op.name.startswith("scatter") or op.name == "dynamic_update_slice"
         updates = operands.pop(2 if op.name.startswith("scatter") else 1) if has_updates else set()
         for table in _sources(program, op.inputs[0]):
@@ -130,7 +124,7 @@ def _passed_on(program: Program, op: Op, operands: list[set[_Codes]], uses: _Use
                 indices = {c._replace(axis=c.axis + axis) for c in codes if c.axis is not None}
                 uses.lookups[id(program), table, shape] |= indices
         return operands[0] | updates
-    if op.name == "concatenate" and all(program.types[s].shape[-1] == 1 for s in op.inputs):
+    if op.name == "concatenate" and all(program.shape(s)[-1] == 1 for s in op.inputs):
         return {c._replace(axis=axis) for axis, codes in enumerate(operands) for c in codes}
     if op.name == "select_n":
         return set().union(*operands[1:])
@@ -146,10 +140,10 @@ def _passed_on(program: Program, op: Op, operands: list[set[_Codes]], uses: _Use
 
 def _sources(program: Program, slot: int) -> Iterator[int]:
     """An array, and those of its shape that it is an elementwise function of."""
-    pending, seen, shape = [slot], set[int](), program.types[slot].shape
+    pending, seen, shape = [slot], set[int](), program.shape(slot)
     while pending:
         if (slot := pending.pop()) not in seen:
             seen.add(slot)
             yield slot
             if (op := program.producers.get(slot)) and op.name in ELEMENTWISE:
-                pending += [own for own in op.inputs if program.types[own].shape == shape]
+                pending += [own for own in op.inputs if program.shape(own) == shape]
