@@ -9,39 +9,36 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.arrays import Array
 from mlejax.compile.derivatives import in_working_mode
 from mlejax.compile.kernels import widen
 from mlejax.compile.unrolling import REARRANGEMENTS
 from mlejax.trace.channels import Channel, Channels
-from mlejax.trace.program import Op
-from mlejax.trace.rows import RowForm
+from mlejax.trace.program import Arrays, Op
 
 _LINEAR = frozenset([*REARRANGEMENTS, "add", "cumsum", "neg", "sub"]) - {"stop_gradient"}
+Jacobian = np.ndarray | None  # None for the identity
 
 
 class Affine(NamedTuple):
     """Coefficients that are ``offset + jacobian @ x``, so that the chain rule needs no kernel."""
 
     offset: np.ndarray | float
-    jacobian: np.ndarray | None  # None for the identity
-    fixed_inputs: Sequence[Array]
+    jacobian: Jacobian
+    fixed_inputs: Arrays
 
 
-def unless_identity(jacobian: np.ndarray) -> np.ndarray | None:
+def unless_identity(jacobian: np.ndarray) -> Jacobian:
     return None if np.array_equal(jacobian, np.eye(jacobian.shape[1])) else jacobian
 
 
 def affine(
-    form: RowForm,
-    channels: Channels,
-    tables: Sequence[Array],
-    at_zero: Callable[[], list[np.ndarray]],
+    channels: Channels, tables: Arrays, at_zero: Callable[[], list[np.ndarray]]
 ) -> Affine | None:
     """The chain rule as constants, if it is linear. `at_zero` gives `chain_rule` at x = 0.
 
     Usually the coefficients are only picked out of x, and then nothing is compiled for them.
     """
+    form = channels.form
     before_rows, moving = form.before_rows, form.before_rows.moving
 
     def is_linear(op: Op) -> bool:
@@ -55,31 +52,27 @@ def affine(
         return Affine(offset, unless_identity(jacobian), inputs)
     on_host = before_rows.edited(lambda op: op._replace(apply=REARRANGEMENTS[op.name]))
     each = np.arange(before_rows.size(before_rows.inputs[0]))
-    places, fixed = _split_row_inputs(form, channels, on_host(each, *map(widen, tables)), np)
+    places, fixed = _split_row_inputs(channels, on_host(each, *map(widen, tables)), np)
     is_identity = np.array_equal(places, each)  # found without forming a large matrix
     return Affine(0.0, None if is_identity else 1.0 * np.equal.outer(places, each), fixed)
 
 
 def chain_rule(
-    form: RowForm,
-    channels: Channels,
-    x: jax.Array,
-    slopes: jax.Array,
-    share: jax.Array | float,
-    tables: Sequence[Array],
+    channels: Channels, x: jax.Array, slopes: jax.Array, share: jax.Array | float, tables: Arrays
 ) -> list[jax.Array]:
     """The coefficients c, their Jacobian, and the scalar terms s.
 
     Then the gradient and Hessian of ``s + slopes @ c``, and the row inputs that have no parameter.
     """
 
-    def before_rows(x: jax.Array) -> tuple[jax.Array, tuple[jax.Array, list[jax.Array]]]:
-        results = form.before_rows(x, *map(widen, tables))
-        coefficients, fixed = _split_row_inputs(form, channels, results, jnp)
-        return coefficients, (share * sum(results[form.row_inputs :], jnp.zeros(())), fixed)
+    def before_rows(x: jax.Array) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+        results = channels.form.before_rows(x, *map(widen, tables))
+        coefficients, fixed = _split_row_inputs(channels, results, jnp)
+        scalar = share * sum(results[channels.form.row_inputs :], jnp.zeros(()))
+        return coefficients, scalar, fixed
 
     def combined(x: jax.Array) -> jax.Array:
-        coefficients, (scalar, _) = before_rows(x)
+        coefficients, scalar, _ = before_rows(x)
         return slopes @ coefficients + scalar
 
     def derivatives(mode: str) -> list[jax.Array]:
@@ -89,14 +82,15 @@ def chain_rule(
 
     plain = partial(jax.make_jaxpr(combined), x)
     jacobian, gradient, hessian = in_working_mode(derivatives, ("rf", "ff", "rr"), plain)
-    coefficients, (scalar, fixed) = before_rows(x)
+    coefficients, scalar, fixed = before_rows(x)
     return [coefficients, jacobian, scalar, gradient, hessian, *fixed]
 
 
 def _split_row_inputs(
-    form: RowForm, channels: Channels, results: Sequence[jax.Array], xp: ModuleType
+    channels: Channels, results: Sequence[jax.Array], xp: ModuleType
 ) -> tuple[jax.Array, list[jax.Array]]:
     """The coefficients and the fixed row inputs among the `results` of `before_rows`."""
+    form = channels.form
     row_inputs = dict(zip(form.row.inputs[: form.row_inputs], results, strict=False))
 
     def coefficients(channel: Channel) -> jax.Array:

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mlejax.arrays import Array
 from mlejax.errors import InputError
@@ -34,6 +35,15 @@ class Kind(StrEnum):
     SCORES = "scores"  # one table, with each row's weight before its unweighted score
 
 
+_FROM_SCORES = (Kind.OUTER, Kind.OUTER_SQUARED, Kind.SCORES)
+_MODES = {
+    Kind.TERMS: ("plain",),
+    Kind.GRADIENT: ("reverse", "forward"),
+    Kind.HESSIAN: ("reverse", "forward", "reverse twice", "differences"),
+    **dict.fromkeys(_FROM_SCORES, ("forward", "reverse twice")),
+}
+
+
 class Parts(NamedTuple):
     """What a summand returns: the log-likelihood is ``weights @ terms + scalar``."""
 
@@ -50,6 +60,7 @@ class Parts(NamedTuple):
 Summand = Callable[..., Parts]  # (x, *arrays)
 AtPoint = Callable[[jax.Array], Parts]
 Axes = Sequence[object] | None  # of a batch in each argument, as `jax.vmap` takes them
+Basis = np.ndarray | None  # columns to differentiate along; None for the coordinates
 Directional = Callable[[jax.Array], tuple[T, U]]  # -> (the same for all directions, its own)
 
 
@@ -95,29 +106,23 @@ def traced_derivatives(
     `lanes` gives the arguments' batch axes, if there is a batch.
     """
 
+    at_once = max(1, _TANGENT_ELEMENTS // max(width, 1))
+
     def trace(mode: str, kind: Kind = kind) -> Jaxpr:
-        function = partial(derivatives, summand, kind, mode, width)
+        def function(x: jax.Array, basis: jax.Array, *arrays: object) -> list[jax.Array]:
+            return _derivatives(lambda x: summand(x, *arrays), kind, mode, at_once, x, basis)
+
         return jax.make_jaxpr(jax.vmap(function, lanes) if lanes else function)(*arguments)
 
-    return in_working_mode(trace, MODES[kind], partial(trace, "plain", Kind.TERMS))
+    return in_working_mode(trace, _MODES[kind], partial(trace, "plain", Kind.TERMS))
 
 
-def derivatives(
-    summand: Summand,
-    kind: Kind,
-    mode: str,
-    width: int,
-    x: jax.Array,
-    basis: jax.Array,
-    *arrays: object,
+def _derivatives(
+    at: AtPoint, kind: Kind, mode: str, at_once: int, x: jax.Array, basis: jax.Array
 ) -> list[jax.Array]:
-    def at(x: jax.Array) -> Parts:
-        return summand(x, *arrays)
-
-    at_once = max(1, _TANGENT_ELEMENTS // max(width, 1))
     if kind == Kind.TERMS:
         return [at(x).terms]
-    if kind in (Kind.OUTER, Kind.OUTER_SQUARED, Kind.SCORES):
+    if kind in _FROM_SCORES:
         return _from_scores(kind, *_scores(at, x, mode, at_once))
 
     def total(x: jax.Array) -> jax.Array:
@@ -141,16 +146,6 @@ def derivatives(
         # Forward-mode slopes share one rounding of the residuals, which weak directions need.
         (value, _), (slopes, rows) = _along(at_once, lambda v: jax.jvp(first, (x,), (v,)), basis.T)
     return [value, slopes, rows @ basis]
-
-
-MODES = {
-    Kind.TERMS: ("plain",),
-    Kind.GRADIENT: ("reverse", "forward"),
-    Kind.HESSIAN: ("reverse", "forward", "reverse twice", "differences"),
-    Kind.OUTER: ("forward", "reverse twice"),
-    Kind.OUTER_SQUARED: ("forward", "reverse twice"),
-    Kind.SCORES: ("forward", "reverse twice"),
-}
 
 
 def _along(at_once: int, function: Directional[T, U], directions: jax.Array) -> tuple[T, U]:

@@ -34,9 +34,7 @@ def summed(
     """The sums of ``results(i)`` over a range, as a compiled loop."""
     step = jax.jit(results)  # so that it is traced once
     zeros = [jnp.zeros(result.shape) for result in step.eval_shape(np.int64(0))]
-    return jax.lax.fori_loop(
-        first, stop, lambda i, sums: jax.tree.map(jnp.add, sums, step(i)), zeros
-    )
+    return jax.lax.fori_loop(first, stop, lambda i, s: jax.tree.map(jnp.add, s, step(i)), zeros)
 
 
 def total(values: jax.Array, weights: jax.Array, on_cpu: bool) -> jax.Array:

@@ -1,6 +1,7 @@
 """A summand's compiled derivatives, and the measures of work that shape them."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 
 from mlejax.arrays import Array
 from mlejax.compile.cache import Kernel, Style, kernel, packed, packed_lanes, signature
-from mlejax.compile.derivatives import Axes, Kind, Summand, traced_derivatives
+from mlejax.compile.derivatives import Axes, Basis, Kind, Summand, traced_derivatives
 from mlejax.compile.xla import compiler_options
 from mlejax.data.column import widened
 from mlejax.trace.jax_internals import bodies
@@ -38,31 +39,21 @@ def widest(program: Program) -> int:
     return max((program.size(slot) for op in program.ops for slot in op.outputs), default=1)
 
 
+@dataclass(eq=False)
 class Kernels:
     """Compiles each kind of derivative when it is first called for."""
 
-    def __init__(
-        self,
-        summand: Summand,
-        key: Hashable | None,
-        width: int,
-        cost: float,
-        platform: str,
-        lanes: Axes = None,
-    ) -> None:
-        self.summand, self.key, self.width, self.cost = summand, key, width, cost
-        self.fast_on = platform if cost > HEAVY else "any"
-        self.options = compiler_options(platform, is_serial=cost <= HEAVY)
-        self._made: dict[Hashable, Kernel] = {}
-        self.lanes, self._has_hessian = lanes, False
+    summand: Summand
+    key: Hashable | None
+    width: int
+    cost: float
+    platform: str
+    lanes: Axes = None
+    _made: dict[Hashable, Kernel] = field(default_factory=dict, init=False)
+    _has_hessian: bool = field(default=False, init=False)
 
     def __call__(
-        self,
-        kind: Kind,
-        absorb_zeros: bool,
-        x: np.ndarray,
-        basis: np.ndarray | None,
-        *arrays: object,
+        self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: Basis, *arrays: object
     ) -> jax.Array:
         """The packed results of `kind`. More may follow them."""
         kind = Kind.GRADIENT if kind == Kind.SLOPE else kind
@@ -73,11 +64,10 @@ class Kernels:
             basis = np.broadcast_to(basis, (*x.shape[:-1], *basis.shape))
         name = (kind, absorb_zeros, signature((x, basis, arrays)))
         if name not in self._made:
-            arguments = (x, basis, *arrays)
-            trace = partial(
-                traced_derivatives, self.summand, kind, self.width, arguments, self.lanes
-            )
-            style = Style(absorb_zeros, self.fast_on, self.options)
+            given, is_heavy = (x, basis, *arrays), self.cost > HEAVY
+            trace = partial(traced_derivatives, self.summand, kind, self.width, given, self.lanes)
+            options = compiler_options(self.platform, is_serial=not is_heavy)
+            style = Style(absorb_zeros, self.platform if is_heavy else "any", options)
             combine = packed_lanes if self.lanes else packed
             self._made[name] = kernel(self.key and (self.key, name), trace, style, combine)
             self._has_hessian |= kind == Kind.HESSIAN

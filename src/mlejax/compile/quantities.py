@@ -8,7 +8,6 @@ from functools import cached_property, partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
 from mlejax.arrays import Array, PyTree
 from mlejax.compile.cache import Style, kernel
@@ -18,6 +17,9 @@ from mlejax.errors import InputError
 from mlejax.parameters.layout import Layout
 from mlejax.parameters.specification import Function, named_arguments
 from mlejax.trace.capture import Capture, capture
+from mlejax.trace.jax_internals import Jaxpr
+
+_ABSORBING = Style(absorb_zeros=True)  # so that a branch that `where` discards spoils no derivative
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +30,7 @@ class Quantity:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        program = self.captured.program
-        return program.shape(program.outputs[0])
+        return self.captured.program.shape(self.captured.program.outputs[0])
 
     @cached_property
     def _arrays(self) -> list[np.ndarray]:
@@ -41,7 +42,7 @@ class Quantity:
     def linearised(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The flat values and their Jacobians at a batch of points."""
 
-        def trace(mode: str) -> ClosedJaxpr:
+        def trace(mode: str) -> Jaxpr:
             def at(x: jax.Array, arrays: list[Array]) -> list[jax.Array]:
                 jacobian = jax.jacfwd if mode == "forward" else jax.jacrev
                 return [self._flat(x, arrays), jacobian(self._flat)(x, arrays)]
@@ -50,10 +51,7 @@ class Quantity:
 
         plain = partial(jax.make_jaxpr(self._flat), x[0], self._arrays)
         modes = ("forward", "reverse")[:: 1 if np.prod(self.shape) >= x.shape[1] else -1]
-        # Absorbing zeros keep a branch that `where` discards from spoiling the derivatives.
-        compiled = kernel(
-            None, lambda: in_working_mode(trace, modes, plain), Style(absorb_zeros=True)
-        )
+        compiled = kernel(None, lambda: in_working_mode(trace, modes, plain), _ABSORBING)
         values, jacobians = compiled(x, self._arrays)
         return np.asarray(values), np.asarray(jacobians)
 
@@ -67,7 +65,7 @@ class Quantity:
 
         program = self.captured.program
         example = np.zeros(program.shape(program.inputs[0])), np.int64(0), self._arrays
-        return kernel(None, lambda: jax.make_jaxpr(at)(*example), Style(absorb_zeros=True))
+        return kernel(None, lambda: jax.make_jaxpr(at)(*example), _ABSORBING)
 
     def curve(self, x: np.ndarray, i: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         found = [self._second_order(*own, self._arrays) for own in zip(x, i, strict=True)]

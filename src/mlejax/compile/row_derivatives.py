@@ -15,6 +15,7 @@ from mlejax.trace.program import Apply, Op, Program, flatten
 
 MOST_SCALARS = 12
 _MOST_OPERATIONS = 2500
+_SIGNS = {"mul": 1, "div": -1}  # of the second operand's log
 
 
 def pairs(size: int) -> list[tuple[int, int]]:
@@ -34,9 +35,8 @@ def scalar_derivatives(
         return Parts(function(vector, *rest), None, jnp.zeros(()))
 
     eye = np.eye(size)
-    program, captured = flatten(
-        traced_derivatives(summand, kind, 1, (eye[0], eye, *others)), keep_rules=False
-    )
+    closed = traced_derivatives(summand, kind, 1, (eye[0], eye, *others))
+    program, captured = flatten(closed, keep_rules=False)
     if any(np.size(array) > MOST_SCALARS**2 for array in captured):
         raise TooLarge
     constants = dict(zip(program.inputs[::-1], map(np.asarray, captured[::-1]), strict=False))
@@ -57,10 +57,8 @@ def prepared_row(row: Program, moving: Collection[int], by_row: Container[int]) 
     def factors(slot: int) -> tuple[tuple[int, ...], int]:
         """Split ``data * parameter`` or ``data / parameter``, so that log(data) is taken once."""
         op = row.producers.get(slot)
-        if op is None or op.name not in ("mul", "div"):
-            return (slot,), 0
-        if all((s in reached) != (s in by_row) for s in op.inputs):
-            return op.inputs, 1 if op.name == "mul" else -1
+        if op and op.name in _SIGNS and all((s in reached) != (s in by_row) for s in op.inputs):
+            return op.inputs, _SIGNS[op.name]
         return (slot,), 0
 
     def edited(op: Op) -> Op:
@@ -91,9 +89,8 @@ def with_selects(program: Program, moving: Collection[int]) -> Program:
     reached = program.downstream(moving)
 
     def edited(op: Op) -> Op:
-        if op.name not in ("gather", "own_row_lookup") or op.inputs[0] not in reached:
-            return op
-        if program.size(op.inputs[0]) > LARGEST_UNROLLED:
+        is_moving_lookup = op.name in ("gather", "own_row_lookup") and op.inputs[0] in reached
+        if not is_moving_lookup or program.size(op.inputs[0]) > LARGEST_UNROLLED:
             return op
         return op._replace(apply=partial(_selected, op.apply))
 

@@ -1,7 +1,7 @@
 """One row's term, differentiated through its channels."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,15 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.arrays import Array
 from mlejax.compile.derivatives import Kind
 from mlejax.compile.row_derivatives import pairs, prepared_row, scalar_derivatives, with_selects
 from mlejax.compile.unrolling import TooLarge, elements
 from mlejax.trace.channels import Channels, find_channels
-from mlejax.trace.program import Program
+from mlejax.trace.program import Arrays, Program
 from mlejax.trace.rows import RowForm
 
-RowTerm = Callable[[Sequence[Array], Sequence[Array]], jax.Array]  # (row_inputs, one row of data)
+RowTerm = Callable[[Arrays, Arrays], jax.Array]  # (row_inputs, one row of data)
 
 
 def channel_derivatives(channels: Channels, kind: Kind) -> Program:
@@ -43,23 +42,18 @@ def cheapest_row_term(form: RowForm, size: int) -> RowTerm:
     In a regression, each entry is then a product of the curvature and two predictors.
     """
     channels = find_channels(form)
-    if 0 < channels.count < size and any(s.design is not None for s in channels.sources):
+    if 0 < channels.count < size and channels.has_designs:
         with suppress(TooLarge):
-            derivatives = channel_derivatives(channels, Kind.HESSIAN)
-            return partial(_by_channels, form, channels, derivatives)
+            return partial(_by_channels, channels, channel_derivatives(channels, Kind.HESSIAN))
     return replace(form, row=prepared_row(form.row, form.moving_inputs, form.row_axes)).row_term
 
 
 def _by_channels(
-    form: RowForm,
-    channels: Channels,
-    derivatives: Program,
-    row_inputs: Sequence[Array],
-    values: Sequence[Array],
+    channels: Channels, derivatives: Program, row_inputs: Arrays, values: Arrays
 ) -> jax.Array:
     """The term's Taylor series in the channels, which has its value and first two derivatives."""
-    row, count = form.row, channels.count
-    wanted = row.section(row.inputs, channels.row.inputs)
+    form, count = channels.form, channels.count
+    wanted = form.row.section(form.row.inputs, channels.row.inputs)
     found = with_selects(wanted, form.moving_inputs)(*row_inputs, *form.shaped(values))
     value, *rest = derivatives(*(e for a in found for e in elements(jax.lax.stop_gradient(a), 0)))
     shifts = [e for a in found[: len(channels.sources)] for e in elements(_shift(a), 0)]

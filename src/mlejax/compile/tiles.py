@@ -22,6 +22,7 @@ from mlejax.trace.program import Program
 
 _CPU_VALUES = 64  # rows times lanes in a tile
 _GPU_ROWS = 64
+_tile = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 Count = jax.Array | np.integer | int
 
 
@@ -89,10 +90,6 @@ def summed_derivatives(
     return at
 
 
-def _tile(tiles: jax.Array, i: jax.Array | int) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(tiles, i, keepdims=False, allow_negative_indices=False)
-
-
 def _table(entries: Sequence[jax.Array], size: int, lanes: int) -> jax.Array:
     """The value, the slopes and the `pairs` stacked, with both triangles, as (all, rows, lanes)."""
     place = dict(zip(pairs(size), entries[1 + size :], strict=True))
@@ -104,9 +101,9 @@ def _stages(row: Program, size: int, tables: int) -> tuple[Program, Program, Pro
     """What needs no parameter, what needs no row, and the rest, which takes both results."""
     by_row = row.downstream(row.inputs[size + tables :])
     inner = row.downstream(row.inputs[:size]) & by_row
-    read = [slot for op in row.ops if op.outputs[0] in inner for slot in op.inputs]
+    read = [slot for op in row.ops if op.outputs[0] in inner for slot in op.inputs] + [*row.outputs]
     needed = [
-        s for s in dict.fromkeys([*read, *row.outputs]) if s not in inner and s not in row.literals
+        slot for slot in dict.fromkeys(read) if slot not in inner and slot not in row.literals
     ]
     fixed, per_step = [s for s in needed if s in by_row], [s for s in needed if s not in by_row]
     return (

@@ -29,14 +29,10 @@ _BINARY = {
     "and": lax.bitwise_and,
     "or": lax.bitwise_or,
 }
-_REDUCTIONS = {
-    "reduce_sum": "add",
-    "reduce_prod": "mul",
-    "reduce_max": "max",
-    "reduce_min": "min",
-    "reduce_and": "and",
-    "reduce_or": "or",
-}
+_REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul"}
+_REDUCTIONS |= {f"reduce_{name}": name for name in ("max", "min", "and", "or")}
+# An operation and a last or first operand with which its result is its first operand.
+_KEEPING_LAST, _KEEPING_FIRST = (("sub", 0), ("div", 1)), (("neg", 0), ("div", 0))
 Slots = np.ndarray | int  # one for each element of an array, or one for the whole of a table
 AxisPair = tuple[Sequence[int], Sequence[int]]  # of the left and the right operand
 
@@ -63,13 +59,9 @@ def _pad(
 ) -> np.ndarray:
     if np.min(padding_config) < 0:
         raise TooLarge
-    places = [
-        low + np.arange(size) * (gap + 1)
-        for size, (low, _, gap) in zip(x.shape, padding_config, strict=True)
-    ]
-    padded = np.full(
-        [at[-1] + 1 + high for at, (_, high, _) in zip(places, padding_config, strict=True)], fill
-    )
+    low, high, gaps = np.transpose(padding_config)
+    places = [low[axis] + np.arange(size) * (gaps[axis] + 1) for axis, size in enumerate(x.shape)]
+    padded = np.full([at[-1] + 1 + after for at, after in zip(places, high, strict=True)], fill)
     padded[np.ix_(*places)] = x
     return padded
 
@@ -101,7 +93,7 @@ def unrolled(program: Program, constants: Mapping[int, np.ndarray]) -> Program:
     """
     graph = _Graph()
     slots: dict[int, Slots] = {}
-    inputs = []
+    inputs: list[int] = []
     for slot, value in {**program.literals, **constants}.items():
         number = partial(graph.number, dtype=program.types[slot].dtype)
         slots[slot] = _each(number, np.asarray(value))
@@ -110,11 +102,10 @@ def unrolled(program: Program, constants: Mapping[int, np.ndarray]) -> Program:
         if slot in constants:
             continue
         if math.prod(shape) > LARGEST_UNROLLED:
-            inputs.append(graph.slot(program.types[slot]))
-            slots[slot] = inputs[-1]
+            slots[slot] = graph.slot(program.types[slot])
         else:
             slots[slot] = _each(lambda _, dtype=dtype: graph.slot(Type((), dtype)), np.empty(shape))
-            inputs.extend(np.ravel(slots[slot]).tolist())
+        inputs.extend(np.ravel(slots[slot]).tolist())
     exact = program.upstream(program.outputs[:1])
     for op in program.ops:
         graph.is_exact = op.outputs[0] in exact
@@ -186,9 +177,7 @@ class _Graph(Builder):
             if name == "mul" and 0 in values:
                 return self.number(0, dtype)
             op, slots = Op(name, _BINARY[name], {}, (), ()), sorted(slots)
-        elif (name, values[-1]) in (("sub", 0), ("div", 1)) or (
-            values[0] == 0 and name in ("neg", "div")
-        ):
+        elif (name, values[-1]) in _KEEPING_LAST or (name, values[0]) in _KEEPING_FIRST:
             return a
         elif name == "select_n" and (values[0] is not None or len(set(slots[1:])) == 1):
             return slots[1 + int(values[0] or 0)]
@@ -209,12 +198,8 @@ class _Graph(Builder):
         """Keep `op` on arrays, packing its operands and unpacking its results."""
         shapes = tuple(None if isinstance(operand, int) else operand.shape for operand in operands)
         inputs = tuple(slot for operand in operands for slot in np.ravel(operand).tolist())
-        packed = op._replace(
-            name=f"packed {op.name}",
-            apply=partial(_packed, op),
-            params={**op.params, "packing": shapes},
-            inputs=inputs,
-        )
+        name, params = f"packed {op.name}", {**op.params, "packing": shapes}
+        packed = op._replace(name=name, apply=partial(_packed, op), params=params, inputs=inputs)
         scalars = [Type((), dtype) for shape, dtype in results for _ in np.ndindex(shape)]
         slots = iter(self.add(packed, scalars))
         return [_each(lambda _: next(slots), np.empty(shape)) for shape, _ in results]
@@ -225,22 +210,17 @@ def _packed(
 ) -> list[jax.Array]:
     """Run `op` at every position in the broadcast `elements`. A packing of None is a table."""
     supply = iter(elements)
-    groups = [[next(supply) for _ in np.ndindex(shape or ())] for shape in packing]
-    small = [
-        e for group, shape in zip(groups, packing, strict=True) if shape is not None for e in group
-    ]
+    groups = [([next(supply) for _ in np.ndindex(shape or ())], shape) for shape in packing]
+    small = [e for group, shape in groups if shape is not None for e in group]
     batch = jnp.broadcast_shapes(*map(jnp.shape, small))
-    operands = [
-        group[0]
-        if shape is None
-        else jnp.stack([jnp.broadcast_to(e, batch) for e in group], -1).reshape(-1, *shape)
-        for group, shape in zip(groups, packing, strict=True)
-    ]
+
+    def stacked(group: list[jax.Array], shape: Shape) -> jax.Array:
+        return jnp.stack([jnp.broadcast_to(e, batch) for e in group], -1).reshape(-1, *shape)
+
+    operands = [group[0] if shape is None else stacked(group, shape) for group, shape in groups]
     axes = [None if shape is None else 0 for shape in packing]
     results = jax.vmap(op._replace(params=params).run, axes)(*operands)
-    return [
-        column.reshape(batch) for result in results for column in result.reshape(len(result), -1).T
-    ]
+    return [column.reshape(batch) for own in results for column in own.reshape(len(own), -1).T]
 
 
 def on_columns(program: Program, *values: ArrayLike) -> list[jax.Array]:
@@ -249,20 +229,16 @@ def on_columns(program: Program, *values: ArrayLike) -> list[jax.Array]:
     def broadcasting(op: Op) -> Op:
         if op.name not in ("select_n", "clamp"):
             return op
-        return op._replace(
-            apply=lambda *xs, **params: op.apply(*jnp.broadcast_arrays(*xs), **params)
-        )
+        return op._replace(apply=lambda *xs, **named: op.apply(*jnp.broadcast_arrays(*xs), **named))
 
     return program.edited(broadcasting)(*values)
 
 
 def elements(array: Array, batch_axes: int) -> list[Array]:
     """The inputs that `array` supplies to an unrolled program. Its first axes are the batch."""
-    if math.prod(array.shape[batch_axes:]) > LARGEST_UNROLLED:
-        if batch_axes:
-            raise TooLarge
+    is_table = math.prod(array.shape[batch_axes:]) > LARGEST_UNROLLED
+    if is_table and batch_axes:
+        raise TooLarge
+    if is_table or array.ndim == batch_axes:
         return [array]
-    if array.ndim == batch_axes:
-        return [array]
-    flat = jnp.reshape(array, (*array.shape[:batch_axes], -1))
-    return list(jnp.unstack(flat, axis=-1))
+    return list(jnp.unstack(jnp.reshape(array, (*array.shape[:batch_axes], -1)), axis=-1))

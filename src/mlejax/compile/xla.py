@@ -110,10 +110,7 @@ def _over_one(x: jax.Array) -> jax.Array:
 
     `optimization_barrier` would do, but before JAX 0.12 it is removed too early.
     """
-    return x / _hidden_one(lax.bitcast_convert_type(x, jnp.int64))
-
-
-def _hidden_one(bits: jax.Array) -> jax.Array:
-    """1.0, which to XLA depends on `bits`, and to LLVM after it does not."""
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    # To XLA this zero depends on `bits`, and to LLVM after it, it does not.
     zero = lax.shift_right_logical(lax.shift_right_logical(bits, np.int64(63)), np.int64(1))
-    return lax.bitcast_convert_type(zero | np.float64(1).view(np.int64), jnp.float64)
+    return x / lax.bitcast_convert_type(zero | np.float64(1).view(np.int64), jnp.float64)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from copy import copy
 from functools import partial
+from itertools import compress
 from typing import Self
 
 import jax
@@ -10,21 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlejax.arrays import Array
-from mlejax.compile.derivatives import Kind, Parts
+from mlejax.compile.derivatives import Basis, Kind, Parts, Summand
 from mlejax.compile.kernels import Kernels, operations, widen, widest
 from mlejax.objective.feeds import Block, Feed, opened
 from mlejax.objective.interface import Objective
 from mlejax.objective.scores import ScorePass, Scores, unpacked
 from mlejax.trace.likelihood import Likelihood
+from mlejax.trace.program import Arrays
 from mlejax.trace.rows import RowForm
 
 
 def row_parts(
-    form: RowForm,
-    x: jax.Array,
-    tables: Sequence[Array],
-    columns: Sequence[Array],
-    weights: Array | None,
+    form: RowForm, x: jax.Array, tables: Arrays, columns: Arrays, weights: Array | None
 ) -> Parts:
     results = form.before_rows(x, *map(widen, tables))
     row_inputs, scalars = results[: form.row_inputs], results[form.row_inputs :]
@@ -32,20 +30,14 @@ def row_parts(
     return Parts(terms, weights, sum(scalars, jnp.zeros(())))
 
 
-def _block_parts(
-    form: RowForm,
-    checked: Sequence[bool],
-    size: int,
-    x: jax.Array,
-    tables: Sequence[Array],
-    block: Block,
-    share: jax.Array,
-) -> Parts:
-    columns, weights, _ = opened(block, size)
-    terms, _, scalar = row_parts(form, x, tables, columns, weights)
-    watched = [column for column, check in zip(columns, checked, strict=True) if check]
-    # Every block holds the scalars in proportion to its rows.
-    return Parts(terms, weights, scalar * share * (block.span[2] - block.span[1]) + poison(watched))
+def _block_summand(form: RowForm, checked: Sequence[bool], size: int) -> Summand:
+    def summand(x: jax.Array, tables: Arrays, block: Block, share: jax.Array) -> Parts:
+        columns, weights, _ = opened(block, size)
+        terms, _, scalar = row_parts(form, x, tables, columns, weights)
+        scalar = scalar * share * (block.span[2] - block.span[1])  # in proportion to its rows
+        return Parts(terms, weights, scalar + poison(list(compress(columns, checked))))
+
+    return summand
 
 
 def nan_flags(array: Array) -> jax.Array | float:
@@ -57,7 +49,7 @@ def nan_flags(array: Array) -> jax.Array | float:
     return jnp.where(jnp.abs(array) < np.inf, 0.0, jnp.nan) if array.dtype.kind == "f" else 0.0
 
 
-def poison(arrays: Sequence[Array]) -> jax.Array | float:
+def poison(arrays: Arrays) -> jax.Array | float:
     """NaN if any element of `arrays` is not finite, and otherwise zero."""
     return sum(jnp.sum(nan_flags(array)) for array in arrays)
 
@@ -83,11 +75,11 @@ class BlockObjective(Objective):
         self._kernels: dict[int, Kernels] = {}
 
     def on_block(
-        self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: np.ndarray | None, block: Block
+        self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: Basis, block: Block
     ) -> jax.Array:
         size, form = self.feed.block_rows, self.form
         if size not in self._kernels:
-            summand = partial(_block_parts, form, self.checked, size)
+            summand = _block_summand(form, self.checked, size)
             key = row_key(self.likelihood, "blocks", self.checked, size)
             width = max(widest(form.row) * size, widest(form.before_rows))
             cost = self._cost_per_row * self.all_rows
@@ -96,17 +88,11 @@ class BlockObjective(Objective):
         return self._kernels[size](kind, absorb_zeros, x, basis, self.tables, block, share)
 
     def sums(
-        self,
-        kind: Kind,
-        x: np.ndarray,
-        datasets: np.ndarray,
-        basis: np.ndarray | None,
-        absorb_zeros: bool,
+        self, kind: Kind, x: np.ndarray, datasets: np.ndarray, basis: Basis, absorb_zeros: bool
     ) -> np.ndarray:
         calls = zip(x, [None] * len(x) if basis is None else basis, strict=True)
-        return np.array(
-            [self.feed.total(partial(self.on_block, kind, absorb_zeros, *call)) for call in calls]
-        )
+        on_block = partial(self.on_block, kind, absorb_zeros)
+        return np.array([self.feed.total(partial(on_block, *call)) for call in calls])
 
     def scores(self, x: np.ndarray, datasets: np.ndarray) -> Iterator[ScorePass]:
         return (partial(self.score_blocks, point) for point in x)

@@ -16,36 +16,27 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from mlejax.arrays import Array
+from mlejax.compile import designs
 from mlejax.compile.derivatives import Kind
-from mlejax.compile.designs import (
-    TILE,
-    Design,
-    crossed,
-    host_crossed,
-    lookup_design,
-    projected,
-    summed,
-    total,
-)
+from mlejax.compile.designs import TILE, Design, host_crossed, lookup_design, summed
 from mlejax.compile.row_derivatives import pairs, positions
 from mlejax.compile.unrolling import elements, on_columns
 from mlejax.objective.blocks import nan_flags
 from mlejax.objective.devices import window_span
 from mlejax.objective.feeds import Block, Rows, opened
 from mlejax.trace.channels import Channels
-from mlejax.trace.program import Program
-from mlejax.trace.rows import RowForm
+from mlejax.trace.program import Arrays, Program
 
 _WIDE, _WIDE_ALONE = 32, 96  # coefficients, for a pass with a matrix and for one without
 _TILE_VALUES = 2**15
 TILED_BLOCK = 8192  # rows. Tiles that hold only padding are skipped, so no block need be shorter.
+RowKernel = Callable[[Arrays, Block], Sequence[jax.Array]]  # (the channels' values, block)
 
 
 @dataclass(frozen=True, eq=False)
 class Pass:
     """What is to be summed over the blocks."""
 
-    form: RowForm
     channels: Channels
     row: Program  # unrolled: channels and data -> the term, its slopes and any curvatures
     checked: tuple[bool, ...]
@@ -55,11 +46,9 @@ class Pass:
     @cached_property
     def matrices(self) -> list[int | None]:
         """For each channel, the column that is its design matrix as it stands, if any."""
-        slots = self.form.column_slots
-        return [
-            slots.index(c.design) if c.design in slots and not c.lookup else None
-            for c in self.channels.owners
-        ]
+        places = {slot: i for i, slot in enumerate(self.channels.form.column_slots)}
+        owners = self.channels.owners
+        return [None if c.design is None or c.lookup else places.get(c.design) for c in owners]
 
     @cached_property
     def has_plain_designs(self) -> bool:
@@ -70,7 +59,7 @@ class Pass:
     @cached_property
     def tile(self) -> int:
         """The rows that a CPU takes at once: all of a block, if a tile's sums would outweigh it."""
-        width = sum(map(self.form.row.size, self.form.column_slots))
+        width = self.channels.form.width
         values = _TILE_VALUES * (2 if self.kind == Kind.HESSIAN else 1)
         tile = 2 ** int(math.log2(max(min(values / width, self.size / 16, 4096), 256)))
         return self.size if self.size % tile or self.channels.edges[-1] > tile / 4 else tile
@@ -78,7 +67,7 @@ class Pass:
     @cached_property
     def unread(self) -> set[int]:
         """The columns that reach the row program only as `matrices`."""
-        slots, read = self.form.column_slots, self.channels.row.inputs
+        slots, read = self.channels.form.column_slots, self.channels.row.inputs
         return {at for at in self.matrices if at is not None and slots[at] not in read}
 
     def without_matrices(self, block: Block) -> Block:
@@ -86,10 +75,10 @@ class Pass:
         columns = (None if i in self.unread else c for i, c in enumerate(block.columns))
         return block._replace(columns=tuple(columns))
 
-    def other_inputs(self, fixed_inputs: Sequence[Array], columns: Sequence[Array]) -> list[Array]:
+    def other_inputs(self, fixed_inputs: Arrays, columns: Arrays) -> list[Array]:
         """What `row` takes after the channels."""
         given = dict(zip(self.channels.fixed, [*fixed_inputs, *columns], strict=True))
-        by_row = self.form.row_axes
+        by_row = self.channels.form.row_axes
         return [e for slot in self.channels.others for e in elements(given[slot], slot in by_row)]
 
 
@@ -106,7 +95,7 @@ def suits_blas(plan: Pass, columns: Sequence[np.ndarray]) -> bool:
 
 
 def row_results(
-    plan: Pass, values: Sequence[Array], fixed_inputs: Sequence[Array], rows: Rows
+    plan: Pass, values: Arrays, fixed_inputs: Arrays, rows: Rows
 ) -> tuple[jax.Array, list[jax.Array], list[jax.Array]]:
     """The rows' terms, slopes and entries of the matrix; and NaN in the first for bad data."""
     count, inputs = len(values), plan.other_inputs(fixed_inputs, rows.columns)
@@ -130,96 +119,78 @@ def row_results(
 
 
 def compiled_sums(
-    plan: Pass, on_cpu: bool, coefficients: jax.Array, fixed_inputs: Sequence[Array], block: Block
+    plan: Pass, on_cpu: bool, coefficients: jax.Array, fixed_inputs: Arrays, block: Block
 ) -> Sequence[ArrayLike]:
     """On a CPU the block is taken in tiles, each of which stays in the cache while it is used.
 
     A block that is longer than `plan.size` is all the rows on a device, and is taken in windows.
     """
-    one = partial(_tile_sums, on_cpu=on_cpu, coefficients=coefficients, fixed_inputs=fixed_inputs)
+
+    def sums(plan: Pass, block: Block, offset: jax.Array | int = 0) -> Sequence[ArrayLike]:
+        rows = opened(block, plan.size, offset)
+        own, values = _designs(plan, coefficients, fixed_inputs, rows.columns)
+        term, slopes, entries = row_results(plan, values, fixed_inputs, rows)
+        results = [0.0 if plan.kind == Kind.SLOPE else designs.total(term, rows.weights, on_cpu)]
+        for design, slope in zip(own, slopes, strict=True):
+            results.append(designs.projected(design, slope, rows.weights, on_cpu))
+        for (i, j), entry in zip(pairs(len(own)), entries, strict=False):
+            results.append(designs.crossed(own[i], own[j], entry, rows.weights, on_cpu))
+        return results
+
+    def window(i: jax.Array) -> Sequence[ArrayLike]:
+        return sums(plan, block._replace(span=window_span(i * plan.size, plan.size, length, jnp)))
+
     length = getattr(block.columns[0], "shape", (plan.size,))[0]
     if length > plan.size:
-
-        def window(i: jax.Array) -> Sequence[ArrayLike]:
-            span = window_span(i * plan.size, plan.size, length, jnp)
-            return one(plan, block=block._replace(span=span), offset=0)
-
         return summed(window, 0, -(-length // plan.size))
     if (tile := plan.tile if on_cpu else plan.size) == plan.size:
-        return one(plan, block=block, offset=0)
+        return sums(plan, block)
     first, stop = block.span[1] // tile, (block.span[2] + tile - 1) // tile
-    return summed(
-        lambda i: one(replace(plan, size=tile), block=block, offset=i * tile), first, stop
-    )
-
-
-def _tile_sums(
-    plan: Pass,
-    on_cpu: bool,
-    coefficients: jax.Array,
-    fixed_inputs: Sequence[Array],
-    block: Block,
-    offset: jax.Array | int,
-) -> list[jax.Array | float]:
-    rows = opened(block, plan.size, offset)
-    designs, values = _designs(plan, coefficients, fixed_inputs, rows.columns)
-    term, slopes, entries = row_results(plan, values, fixed_inputs, rows)
-    results = [0.0 if plan.kind == Kind.SLOPE else total(term, rows.weights, on_cpu)]
-    for design, slope in zip(designs, slopes, strict=True):
-        results.append(projected(design, slope, rows.weights, on_cpu))
-    for (i, j), entry in zip(pairs(len(designs)), entries, strict=False):
-        results.append(crossed(designs[i], designs[j], entry, rows.weights, on_cpu))
-    return results
+    return summed(lambda i: sums(replace(plan, size=tile), block, i * tile), first, stop)
 
 
 def _designs(
-    plan: Pass, coefficients: jax.Array, fixed_inputs: Sequence[Array], columns: Sequence[Array]
+    plan: Pass, coefficients: jax.Array, fixed_inputs: Arrays, columns: Arrays
 ) -> tuple[list[Design], list[jax.Array]]:
     """Each channel's design and its values in the block."""
-    channels, types = plan.channels, plan.channels.row.types
-    in_row = jax.vmap(lambda *row: channels.designs(*fixed_inputs, *plan.form.shaped(row)))
+    channels = plan.channels
+    in_row = jax.vmap(lambda *row: channels.designs(*fixed_inputs, *channels.form.shaped(row)))
     arrays, own = iter(in_row(*columns)), iter(jnp.split(coefficients, channels.edges[1:-1]))
-    designs, values = [], []
+    found, values = [], []
     for channel in channels.sources:
-        count, table = channels.row.size(channel.slot), types[channel.row_input].shape
+        count, table = channels.row.size(channel.slot), channels.row.shape(channel.row_input)
         parts = [next(own) for _ in range(count)]
         if channel.design is None:
-            designs += [Design(1)] * count
+            found += [Design(1)] * count
             values += [part[0] for part in parts]
         elif channel.lookup:
             find = partial(positions, partial(channel.lookup.apply, **channel.lookup.params), table)
-            found = jax.vmap(find)(next(arrays)).reshape(-1, count)
-            for at, part in zip(jnp.unstack(found, axis=1), parts, strict=True):
-                designs.append(lookup_design(len(part), at.astype(int)))
+            places = jax.vmap(find)(next(arrays)).reshape(-1, count)
+            for at, part in zip(jnp.unstack(places, axis=1), parts, strict=True):
+                found.append(lookup_design(len(part), at.astype(int)))
                 values.append(jnp.where(at >= 0, part[at.astype(int)], jnp.nan))
         else:
             matrix = next(arrays).reshape(plan.size, -1).astype(float)
-            designs += [Design(matrix.shape[1], matrix)] * count
+            found += [Design(matrix.shape[1], matrix)] * count
             values += [matrix @ part for part in parts]
-    return designs, values
+    return found, values
 
 
 def weighted_rows(
-    plan: Pass, values: Sequence[Array], fixed_inputs: Sequence[Array], block: Block
-) -> list[jax.Array | float]:
+    plan: Pass, fixed_inputs: Arrays, values: Arrays, block: Block
+) -> list[ArrayLike]:
     """The compiled middle of `blas_sums`. Whatever meets no matrix is summed here."""
     rows = opened(block, plan.size)
     term, slopes, entries = row_results(plan, values, fixed_inputs, rows)
     owners = [(i,) for i in range(len(values))] + pairs(len(values))
-    results = [0.0 if plan.kind == Kind.SLOPE else rows.weights @ term]
+    results: list[ArrayLike] = [0.0 if plan.kind == Kind.SLOPE else rows.weights @ term]
     for channels, result in zip(owners, [*slopes, *entries], strict=False):
         is_scalar = all(plan.matrices[i] is None for i in channels)
         results.append(rows.weights @ result if is_scalar else rows.weights * result)
     return results
 
 
-def blas_sums(
-    plan: Pass,
-    rows: Callable[..., Sequence[jax.Array]],
-    coefficients: np.ndarray,
-    fixed_inputs: Sequence[Array],
-    block: Block,
-) -> np.ndarray:
+def blas_sums(plan: Pass, rows: RowKernel, coefficients: np.ndarray, block: Block) -> np.ndarray:
     """`rows` is `weighted_rows`, compiled."""
     used = min(plan.size, -(-block.span[2] // TILE) * TILE)  # the rest is padding
     own = {
@@ -229,13 +200,10 @@ def blas_sums(
     }
     matrices = [None if at is None else own[at] for at in plan.matrices]
     parts = [coefficients[span] for span in plan.channels.spans]
-    values = [
-        part[0] if matrix is None else matrix @ part
-        for matrix, part in zip(matrices, parts, strict=True)
-    ]
+    values = [c[0] if X is None else X @ c for X, c in zip(matrices, parts, strict=True)]
     if used < plan.size:
         values = [np.append(v, np.full(plan.size - used, v[-1])) if v.ndim else v for v in values]
-    value, *found = map(np.asarray, rows(values, fixed_inputs, plan.without_matrices(block)))
+    value, *found = map(np.asarray, rows(values, plan.without_matrices(block)))
     sides: list[tuple[np.ndarray | None, ...]] = [(matrix, None) for matrix in matrices]
     sides += [(matrices[i], matrices[j]) for i, j in pairs(len(parts))]
     products = (

@@ -1,10 +1,9 @@
 """Choosing the fastest way of evaluating a likelihood that its trace allows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -18,24 +17,20 @@ from mlejax.compile.unrolling import TooLarge
 from mlejax.data.finite import require_finite
 from mlejax.data.records import Dataset
 from mlejax.data.streamed import StreamedData
+from mlejax.objective import processes
 from mlejax.objective.blocks import BlockObjective
 from mlejax.objective.devices import device_feed
-from mlejax.objective.feeds import Feed, HostFeed
+from mlejax.objective.feeds import Feed, HostFeed, RowWeights
 from mlejax.objective.interface import Objective
 from mlejax.objective.predictors import PredictorObjective
-from mlejax.objective.processes import (
-    Devices,
-    ProcessFeed,
-    is_global,
-    local_devices,
-    spans_processes,
-)
-from mlejax.objective.streams import Chunk, ChunkedObjective, StreamFeed
+from mlejax.objective.processes import Devices, is_global, local_devices
+from mlejax.objective.streams import ChunkedObjective, StreamFeed
 from mlejax.objective.whole import WholeObjective
 from mlejax.trace.capture import data_leaves
 from mlejax.trace.channels import find_channels
 from mlejax.trace.independence import why_not_in_pieces
 from mlejax.trace.likelihood import Likelihood
+from mlejax.trace.program import Arrays
 
 _SCANNED_UP_TO = 2**20  # values; more are checked for NaN as they pass through the kernels
 _MOST_DENSE_COEFFICIENTS = 5000
@@ -67,9 +62,7 @@ def in_memory(
     if is_global(largest) and largest.is_fully_replicated:  # each process has all of the rows
         columns, devices = list(map(np.asarray, columns)), local_devices(devices)
     feed = local_feed(likelihood, columns, dataset.weights, devices)
-    return row_objective(
-        likelihood, ProcessFeed(feed) if spans_processes(devices) else feed, checked
-    )
+    return row_objective(likelihood, feed, devices, checked)
 
 
 def on_stream(
@@ -77,50 +70,41 @@ def on_stream(
 ) -> tuple[Objective, Path]:
     """`likelihood` reads the stream's `example`."""
     if obstacle := why_not_in_pieces(likelihood, with_mask(tracer.spec, stream.example), tracer):
-        sample = WholeObjective(likelihood, stream.example.weights, devices[0])
-        parts = partial(_whole_chunks, stream, tracer, devices[0], {})
-        rows = stream.totals.rows
-        return ChunkedObjective(parts, rows, sample.cost * rows / sample.rows), Path(
-            "general", obstacle
-        )
+        return _chunked(likelihood, stream, tracer, devices[0]), Path("general", obstacle)
 
-    def columns(chunk: Dataset) -> Chunk:
-        leaves = data_leaves(with_mask(tracer.spec, chunk).arguments)
-        return row_columns(likelihood.reading(leaves)), chunk.weights
+    def feed_for(chunk: Dataset) -> Feed:
+        own = likelihood.reading(data_leaves(with_mask(tracer.spec, chunk).arguments))
+        return local_feed(likelihood, row_columns(own), chunk.weights, devices, stream.part_rows)
 
-    feed_for = partial(local_feed, likelihood, devices=devices, count=stream.part_rows)
-    feed: Feed = StreamFeed(
-        lambda: map(columns, stream.parts()), feed_for, columns(stream.example), stream.totals.rows
-    )
+    example, rows = feed_for(stream.example), stream.totals.rows
+    feed = StreamFeed(lambda: map(feed_for, stream.parts()), example, rows)
     is_checked = (False,) * len(row_columns(likelihood))  # the reader has looked for NaN
-    feed = ProcessFeed(feed) if spans_processes(devices) else feed
-    return row_objective(likelihood, feed, is_checked)
+    return row_objective(likelihood, feed, devices, is_checked)
 
 
-def _whole_chunks(
-    stream: StreamedData,
-    tracer: Tracer,
-    device: jax.Device,
-    made: dict[tuple[int, bool], tuple[Likelihood, WholeObjective]],
-) -> Iterator[Objective]:
-    """The general path on each chunk, with any penalty in the first. `made` holds the kernels."""
-    for number, chunk in enumerate(stream.parts()):
-        if (key := (chunk.rows, number == 0)) not in made:
-            traced = tracer(chunk) if number == 0 else tracer(chunk).unpenalised()
-            made[key] = traced, WholeObjective(traced, chunk.weights, device)
-        likelihood, part = made[key][0], copy(made[key][1])
-        arrays = likelihood.reading(data_leaves(with_mask(tracer.spec, chunk).arguments)).arrays
-        weights = () if chunk.weights is None else (chunk.weights,)
-        part.arrays = jax.device_put((*arrays, *weights), device)
-        yield part
+def _chunked(
+    likelihood: Likelihood, stream: StreamedData, tracer: Tracer, device: jax.Device
+) -> Objective:
+    """The general path on each chunk, with any penalty in the first."""
+    made: dict[tuple[int, bool], tuple[Likelihood, WholeObjective]] = {}  # they hold the kernels
+
+    def parts() -> Iterator[Objective]:
+        for number, chunk in enumerate(stream.parts()):
+            if (key := (chunk.rows, number == 0)) not in made:
+                traced = tracer(chunk) if number == 0 else tracer(chunk).unpenalised()
+                made[key] = traced, WholeObjective(traced, chunk.weights, device)
+            traced, part = made[key][0], copy(made[key][1])
+            arrays = traced.reading(data_leaves(with_mask(tracer.spec, chunk).arguments)).arrays
+            weights = () if chunk.weights is None else (chunk.weights,)
+            part.arrays = jax.device_put((*arrays, *weights), device)
+            yield part
+
+    sample, rows = WholeObjective(likelihood, stream.example.weights, device), stream.totals.rows
+    return ChunkedObjective(parts, rows, sample.cost * rows / sample.rows)
 
 
 def local_feed(
-    likelihood: Likelihood,
-    columns: Sequence[Array],
-    weights: np.ndarray | None,
-    devices: Devices,
-    count: int = 0,
+    likelihood: Likelihood, columns: Arrays, weights: RowWeights, devices: Devices, count: int = 0
 ) -> Feed:
     """This process's rows. Blocks are sized for `count` rows, if that is given."""
     count, local = count or len(columns[0]), local_devices(devices)
@@ -144,9 +128,10 @@ def row_columns(likelihood: Likelihood) -> list[Array]:
 
 
 def row_objective(
-    likelihood: Likelihood, feed: Feed, checked: tuple[bool, ...]
+    likelihood: Likelihood, local: Feed, devices: Devices, checked: tuple[bool, ...]
 ) -> tuple[Objective, Path]:
     assert likelihood.rows is not None
+    feed = processes.ProcessFeed(local) if processes.spans_processes(devices) else local
     if likelihood.size > _MOST_DENSE_COEFFICIENTS:
         reason = "there are too many parameters to assemble X'WX"
     else:
@@ -156,12 +141,11 @@ def row_objective(
         except TooLarge:
             reason = channels.widest_use(MOST_SCALARS)
         else:
-            has_designs = any(source.design is not None for source in channels.sources)
-            return objective, Path("predictors" if has_designs else "scalars")
+            return objective, Path("predictors" if channels.has_designs else "scalars")
     return BlockObjective(likelihood, feed, checked), Path("blocks", reason)
 
 
-def host_block_rows(count: int, columns: Sequence[Array], size: int) -> int:
+def host_block_rows(count: int, columns: Arrays, size: int) -> int:
     """One of a few sizes; for many rows, as many as fit in a core's cache."""
     if count <= 4096:
         return 128 if count <= 256 else 1024

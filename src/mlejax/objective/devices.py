@@ -12,8 +12,10 @@ import jax
 import numpy as np
 
 from mlejax.arrays import Array
-from mlejax.objective.feeds import Block, BlockSum, Feed, HostFeed, host_block, spread_rows
-from mlejax.trace import jax_internals
+from mlejax.objective.feeds import Block, BlockSum, Feed, HostFeed, RowWeights, spread_rows
+from mlejax.objective.processes import Devices
+from mlejax.trace.jax_internals import default_device
+from mlejax.trace.program import Arrays
 
 _BLOCK_BYTES = 2**27  # a kernel's temporaries are a few times this
 _UPLOADS = 8  # at once: one thread cannot fill the bus
@@ -23,12 +25,12 @@ _RESIDENT_SHARE = 0.7  # of a device's free memory
 Piece = tuple[tuple[jax.Array, ...], jax.Array | None]  # the columns and weights on one device
 
 
-def default_devices(arrays: Sequence[Array]) -> list[jax.Device]:
+def default_devices(arrays: Arrays) -> list[jax.Device]:
     """Where the data already is, or else JAX's default device."""
     placed = [array for array in arrays if isinstance(array, jax.Array)]
     if placed:
         return sorted(max(placed, key=np.size).sharding.device_set, key=lambda device: device.id)
-    return [jax_internals.default_device()]
+    return [default_device()]
 
 
 def free_bytes(device: jax.Device) -> float:
@@ -36,9 +38,7 @@ def free_bytes(device: jax.Device) -> float:
     return stats.get("bytes_limit", np.inf) - stats.get("bytes_in_use", 0)
 
 
-def device_feed(
-    columns: Sequence[Array], weights: np.ndarray | None, devices: Sequence[jax.Device], count: int
-) -> Feed:
+def device_feed(columns: Arrays, weights: RowWeights, devices: Devices, count: int) -> Feed:
     """Data that is on the local `devices` stays where it is; other data is sent there in pieces."""
     largest = max(columns, key=np.size)
     if (
@@ -48,18 +48,16 @@ def device_feed(
     ):
         return ResidentFeed(pieces)
     block_rows = _block_rows(-(-count // len(devices)), columns)
-    return UploadFeed([np.asarray(column) for column in columns], weights, devices, block_rows)
+    return UploadFeed(HostFeed(list(map(np.asarray, columns)), weights, block_rows), devices)
 
 
-def _block_rows(count: int, columns: Sequence[Array]) -> int:
+def _block_rows(count: int, columns: Arrays) -> int:
     row_bytes = 8 * sum(column.size // len(column) for column in columns)
     most = np.log2(max(_BLOCK_BYTES // row_bytes, 2**10))
     return 2 ** int(np.clip(np.ceil(np.log2(count)), 10, most))
 
 
-def _row_shards(
-    leader: jax.Array, columns: Sequence[Array], weights: np.ndarray | None
-) -> list[Piece]:
+def _row_shards(leader: jax.Array, columns: Arrays, weights: RowWeights) -> list[Piece]:
     """For each local shard of `leader`, the same rows of all the arrays, on the same device."""
     shards = [shard for shard in leader.addressable_shards if shard.replica_id == 0]
     shards.sort(key=lambda shard: shard.index[0].start or 0)
@@ -137,19 +135,11 @@ class UploadFeed(Feed):
     Blocks stay there if they fit. Those that do not are sent again on each pass.
     """
 
-    def __init__(
-        self,
-        columns: Sequence[np.ndarray],
-        weights: np.ndarray | None,
-        devices: Sequence[jax.Device],
-        block_rows: int,
-        is_urgent: bool = False,
-    ) -> None:
-        self.columns, self.weights, self.devices = columns, weights, devices
-        self.count, self.platform = len(columns[0]), devices[0].platform
-        self.block_rows = block_rows
+    def __init__(self, host: HostFeed, devices: Devices, is_urgent: bool = False) -> None:
+        self.host, self.devices, self.platform = host, devices, devices[0].platform
+        self.count, self.block_rows = host.count, host.block_rows
         self._places = list(zip(range(0, self.count, self.block_rows), cycle(devices)))
-        block_bytes = self.block_rows * (8 + sum(column.nbytes / len(column) for column in columns))
+        block_bytes = self.block_rows * (8 + sum(c.nbytes / len(c) for c in host.columns))
         room = _RESIDENT_SHARE * min(map(free_bytes, devices)) / block_bytes - 2 * _UPLOADS
         kept = self._places[: int(np.clip(room * len(devices), 1, len(self._places)))]
         # A sample must not wait in line behind the data that it was taken from.
@@ -157,8 +147,7 @@ class UploadFeed(Feed):
             self._resident = [pool.submit(self._upload, *place) for place in kept]
 
     def _upload(self, first: int, device: jax.Device) -> Block:
-        block = host_block(self.columns, self.weights, first, self.block_rows)
-        return jax.block_until_ready(jax.device_put(block, device))
+        return jax.block_until_ready(jax.device_put(self.host.block(first), device))
 
     def blocks(self) -> Iterator[Block]:
         ahead = deque[Future[Block]](self._resident)
@@ -174,6 +163,6 @@ class UploadFeed(Feed):
         return _total(function, self.blocks(), _UNLIMITED if fits else len(self.devices))
 
     def sample(self, count: int, rng: np.random.Generator) -> Feed:
-        part = HostFeed(self.columns, self.weights, 1).sample(count, rng)
+        part = self.host.sample(count, rng)
         block_rows = min(self.block_rows, _block_rows(count, part.columns))
-        return UploadFeed(part.columns, part.weights, self.devices, block_rows, is_urgent=True)
+        return UploadFeed(part.in_blocks_of(block_rows), self.devices, is_urgent=True)

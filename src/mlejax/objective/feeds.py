@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -18,6 +18,7 @@ from mlejax.objective.threads import in_parallel
 _BLOCKS_PER_TASK = 8
 _PARALLEL_FROM = 2**15  # values
 T = TypeVar("T")
+RowWeights = np.ndarray | None  # None if the user gave none
 
 
 class Block(NamedTuple):
@@ -58,22 +59,6 @@ def opened(block: Block, size: int, offset: jax.Array | int = 0) -> Rows:
     return Rows(columns, weights, block.weights is not None)
 
 
-def host_block(
-    columns: Sequence[np.ndarray], weights: np.ndarray | None, first: int, size: int
-) -> Block:
-    count = min(size, len(columns[0]) - first)
-
-    def rows(array: np.ndarray) -> np.ndarray:
-        if count == size:
-            return array[first : first + size]
-        padded = aligned_empty((size, *array.shape[1:]), array.dtype)
-        padded[:count], padded[count:] = array[first:], array[-1]
-        return padded
-
-    own = tuple(map(rows, columns))
-    return Block(own, None if weights is None else rows(weights), np.array([0, 0, count]))
-
-
 def sum_over(function: Callable[[T], Array], items: Iterable[T]) -> np.ndarray:
     with np.errstate(all="ignore"):
         return sum((np.asarray(function(item)) for item in items), np.zeros(()))
@@ -109,7 +94,7 @@ class HostFeed(Feed):
     def __init__(
         self,
         columns: Sequence[np.ndarray],
-        weights: np.ndarray | None,
+        weights: RowWeights,
         block_rows: int,
         in_turn: bool = False,
     ) -> None:
@@ -121,38 +106,36 @@ class HostFeed(Feed):
     def in_blocks_of(self, rows: int) -> "HostFeed":
         return HostFeed(self.columns, self.weights, rows, self.in_turn)
 
-    @cached_property
-    def _last(self) -> Block:
-        return host_block(self.columns, self.weights, self._starts[-1], self.block_rows)
+    def block(self, first: int, tile: int = 0) -> Block:
+        """The block that starts at row `first`; lent, if it will be read a `tile` at a time."""
+        size, count = self.block_rows, min(self.block_rows, self.count - first)
 
-    def _block(self, first: int) -> Block:
-        if first == self._starts[-1]:
-            return self._last
-        return host_block(self.columns, self.weights, first, self.block_rows)
-
-    def blocks(self) -> Iterator[Block]:
-        return map(self._block, self._starts)
-
-    def _lent_block(self, tile: int, first: int) -> Block:
-        if (tile, first) in self._ends:
-            return self._ends[tile, first]
-        size = self.block_rows
-
-        def rows(array: np.ndarray) -> Lent:
-            return lent(array, first, size) or copied(array[first : first + size], size, tile)
+        def rows(array: np.ndarray) -> np.ndarray | Lent:
+            if tile:
+                return lent(array, first, size) or copied(array[first : first + size], size, tile)
+            if count == size:
+                return array[first : first + size]
+            padded = aligned_empty((size, *array.shape[1:]), array.dtype)
+            padded[:count], padded[count:] = array[first:], array[-1]
+            return padded
 
         weights = None if self.weights is None else rows(self.weights)
-        span = np.array([0, 0, min(size, self.count - first)])
-        block = Block(tuple(map(rows, self.columns)), weights, span)
+        return Block(tuple(map(rows, self.columns)), weights, np.array([0, 0, count]))
+
+    def _kept_block(self, first: int, tile: int = 0) -> Block:
+        """The two ends may have to be copied, so they are made only once."""
+        block = self._ends.get((first, tile)) or self.block(first, tile)
         if first in (0, self._starts[-1]):
-            self._ends[tile, first] = block
+            self._ends[first, tile] = block
         return block
 
+    def blocks(self) -> Iterator[Block]:
+        return map(self._kept_block, self._starts)
+
     def total(self, function: BlockSum, tile: int = 0) -> np.ndarray:
-        block = partial(self._lent_block, tile) if tile else self._block
         if len(self._starts) == 1:
-            return function(block(0))  # type: ignore[return-value]  # left to be waited for
-        task = partial(sum_over, lambda first: function(block(first)))
+            return function(self._kept_block(0, tile))  # type: ignore[return-value]  # not waited for
+        task = partial(sum_over, lambda first: function(self._kept_block(first, tile)))
         if self.in_turn or sum(column.size for column in self.columns) < _PARALLEL_FROM:
             return task(self._starts)
         size = min(_BLOCKS_PER_TASK, 1 + len(self._starts) // 32)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.compile.derivatives import Kind
+from mlejax.compile.derivatives import Basis, Kind
 from mlejax.objective.scores import ScorePass, unpacked
 
 _SCORE_VALUES = 2**22  # in the scores of the datasets that are evaluated at once
@@ -33,12 +33,7 @@ class Objective(ABC):
 
     @abstractmethod
     def sums(
-        self,
-        kind: Kind,
-        x: np.ndarray,
-        datasets: np.ndarray,
-        basis: np.ndarray | None,
-        absorb_zeros: bool,
+        self, kind: Kind, x: np.ndarray, datasets: np.ndarray, basis: Basis, absorb_zeros: bool
     ) -> np.ndarray:
         """For each point: the value, the gradient, the flat matrix of `kind`, and maybe more."""
 
@@ -65,11 +60,7 @@ class Objective(ABC):
         return None
 
     def evaluate(
-        self,
-        x: np.ndarray,
-        datasets: np.ndarray,
-        kind: Kind = Kind.HESSIAN,
-        basis: np.ndarray | None = None,
+        self, x: np.ndarray, datasets: np.ndarray, kind: Kind = Kind.HESSIAN, basis: Basis = None
     ) -> Point:
         """Evaluate point ``x[i]`` on dataset ``datasets[i]``. A Hessian comes back negated.
 
@@ -81,25 +72,14 @@ class Objective(ABC):
         width = 1 + size + side * side
         sums = self.sums(kind, x, datasets, basis, self.absorbs_zeros)[:, :width]
         if not self.absorbs_zeros and np.isnan(sums).any():
-            self._retry_absorbing_zeros(sums, kind, x, datasets, basis)
+            # Take the sums again wherever only the derivatives are NaN.
+            if (at := np.flatnonzero(np.isfinite(sums[:, 0]) & np.isnan(sums).any(1))).size:
+                along = None if basis is None else basis[at]
+                sums[at] = self.sums(kind, x[at], datasets[at], along, True)[:, :width]
+                self.absorbs_zeros = at.size == count and bool(np.isfinite(sums).all())
         matrix = sums[:, 1 + size :].reshape(count, side, side)
         matrix = (matrix + matrix.swapaxes(1, 2)) * (-0.5 if kind == Kind.HESSIAN else 0.5)
         return Point(x, sums[:, 0], sums[:, 1 : 1 + size], matrix)
-
-    def _retry_absorbing_zeros(
-        self,
-        sums: np.ndarray,
-        kind: Kind,
-        x: np.ndarray,
-        datasets: np.ndarray,
-        basis: np.ndarray | None,
-    ) -> None:
-        """Take the `sums` again, in place, wherever only the derivatives are NaN."""
-        count, width = sums.shape
-        if (spoiled := np.flatnonzero(np.isfinite(sums[:, 0]) & np.isnan(sums).any(1))).size:
-            along = None if basis is None else basis[spoiled]
-            sums[spoiled] = self.sums(kind, x[spoiled], datasets[spoiled], along, True)[:, :width]
-            self.absorbs_zeros = spoiled.size == count and bool(np.isfinite(sums).all())
 
 
 class OuterProduct(Objective):
@@ -112,12 +92,7 @@ class OuterProduct(Objective):
         self.objective, self.cost = objective, objective.cost
 
     def sums(
-        self,
-        kind: Kind,
-        x: np.ndarray,
-        datasets: np.ndarray,
-        basis: np.ndarray | None,
-        absorb_zeros: bool,
+        self, kind: Kind, x: np.ndarray, datasets: np.ndarray, basis: Basis, absorb_zeros: bool
     ) -> np.ndarray:
         sums = self.objective.sums(Kind.OUTER, x, datasets, None, absorb_zeros)
         sums[:, 1 + x.shape[1] :] *= -1

@@ -10,6 +10,7 @@ import numpy as np
 
 from mlejax.compile.derivatives import Parts, Summand
 from mlejax.compile.kernels import Kernels
+from mlejax.objective.feeds import RowWeights
 from mlejax.objective.lanes import Derivatives, LaneForm, Lanes
 from mlejax.objective.whole import WholeObjective
 from mlejax.trace.likelihood import Likelihood
@@ -38,22 +39,14 @@ class JeffreysObjective(WholeObjective):
     """The penalty is no sum over rows, so it takes the whole data in one call."""
 
     def __init__(
-        self,
-        likelihood: Likelihood,
-        weights: np.ndarray | None,
-        device: jax.Device,
-        free: tuple[int, ...],
+        self, likelihood: Likelihood, weights: RowWeights, device: jax.Device, free: tuple[int, ...]
     ) -> None:
         super().__init__(likelihood, weights, device)
         plain, size = self.kernels, likelihood.size
         self.cost *= size
-        self.kernels = Kernels(
-            partial(with_jeffreys, plain.summand, free),
-            plain.key and (plain.key, "jeffreys", free),
-            plain.width * size,
-            self.cost,
-            self.platform,
-        )
+        summand = partial(with_jeffreys, plain.summand, free)
+        key = plain.key and (plain.key, "jeffreys", free)
+        self.kernels = Kernels(summand, key, plain.width * size, self.cost, plain.platform)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import compress
 from typing import NamedTuple
 
 import jax
@@ -14,17 +15,16 @@ from mlejax.compile.cache import Style, remembered, restyled
 from mlejax.compile.derivatives import Kind, Parts, traced_derivatives
 from mlejax.compile.kernels import operations, widen, widest
 from mlejax.compile.row_derivatives import scalar_derivatives, with_selects
-from mlejax.compile.row_terms import RowTerm, cheapest_row_term
+from mlejax.compile.row_terms import cheapest_row_term
 from mlejax.compile.tiles import Count, Elements, Tiling, summed_derivatives
 from mlejax.compile.unrolling import TooLarge, elements
 from mlejax.objective.blocks import nan_flags, poison, row_key, row_parts
 from mlejax.objective.whole import whole_parts
 from mlejax.trace.likelihood import Likelihood
-from mlejax.trace.program import Program, flatten
+from mlejax.trace.program import Arrays, Program, flatten
+from mlejax.trace.rows import RowForm
 
 _MOST_UNROLLED = 14  # parameters; each entry of the Hessian is a loop to compile
-
-
 # From points to rows for the value, the gradient and the flat Hessian. Lanes are last.
 Derivatives = Callable[[jax.Array], jax.Array]
 
@@ -87,7 +87,7 @@ class LaneForm:
         """The size of one dataset's largest array, or of its data if that is larger."""
         if (form := self.likelihood.rows) is None:
             return widest(self.likelihood.terms.program)
-        return max(widest(form.row), sum(map(form.row.size, form.column_slots))) * self.rows
+        return max(widest(form.row), form.width) * self.rows
 
     def parts(self, x: jax.Array, lane: Lanes) -> Parts:
         """The summand of a single lane."""
@@ -101,8 +101,7 @@ class LaneForm:
         else:
             columns = [widen(jnp.moveaxis(lane.arrays[i], axis, 0)) for i, axis in form.columns]
             parts = row_parts(form, x, [lane.arrays[i] for i in form.tables], columns, weights)
-        pairs = zip(lane.arrays, self.is_own, strict=True)
-        watched = [array for array, is_own in pairs if is_own and self.is_checked]
+        watched = list(compress(lane.arrays, self.is_own)) if self.is_checked else []
         return parts._replace(scalar=parts.scalar + poison(watched))
 
     def derivatives(self, lanes: Lanes, count: int, absorb_zeros: bool) -> Derivatives:
@@ -122,46 +121,38 @@ class LaneForm:
         return summed_derivatives(row, scalars, self.likelihood.size, data, tiling)
 
     def _by_vmap(self, lanes: Lanes, count: int, absorb_zeros: bool) -> Derivatives:
-        size = self.likelihood.size
+        size, axes = self.likelihood.size, (0, None, self.axes)
         arguments = (np.zeros((count, size)), np.eye(size), lanes)
-        closed = traced_derivatives(
-            self.parts, Kind.HESSIAN, self.width * count, arguments, (0, None, self.axes)
-        )
+        closed = traced_derivatives(self.parts, Kind.HESSIAN, self.width * count, arguments, axes)
         program, captured = flatten(closed, keep_rules=False)
         program = restyled(program, Style(absorb_zeros, self.platform))
         others = np.eye(size), *jax.tree.leaves(lanes), *captured
         return with_lanes_last(lambda x: program(x, *others))
 
     def _unrolled(self, is_weighted: bool) -> tuple[Program, Program]:
-        """The derivatives of one row's term, and of the scalars."""
-        likelihood, form = self.likelihood, self.likelihood.rows
-        if form is None or likelihood.size > _MOST_UNROLLED:
+        if self.likelihood.rows is None or self.likelihood.size > _MOST_UNROLLED:
             raise TooLarge
-        before_rows = with_selects(form.before_rows, form.before_rows.inputs[:1])
-        tables = [before_rows.types[slot].abstract() for slot in before_rows.inputs[1:]]
-        values = [form.row.types[slot].abstract() for slot in form.column_slots]
-
-        def term(
-            row_term: RowTerm,
-            x: jax.Array,
-            tables: list[Array],
-            values: list[Array],
-            *weight: jax.Array,
-        ) -> jax.Array:
-            total = row_term(before_rows(x, *tables)[: form.row_inputs], values)
-            return jnp.where(weight[0] != 0, weight[0] * total, 0.0) if weight else total
-
-        def scalars(x: jax.Array, tables: list[Array]) -> jax.Array:
-            return sum(before_rows(x, *tables)[form.row_inputs :], jnp.zeros(()))
-
-        def make() -> tuple[Program, Program]:
-            weighted = partial(term, cheapest_row_term(form, likelihood.size))
-            others = [tables, values, *[np.float64(1)] * is_weighted]
-            first = scalar_derivatives(weighted, likelihood.size, others, Kind.HESSIAN)
-            second = scalar_derivatives(scalars, likelihood.size, [tables], Kind.HESSIAN)
-            return first, second
-
+        make = partial(_unrolled, self.likelihood.rows, self.likelihood.size, is_weighted)
         return remembered((self.key, is_weighted), make) if self.key else make()
+
+
+def _unrolled(form: RowForm, size: int, is_weighted: bool) -> tuple[Program, Program]:
+    """The derivatives of one row's term, and of the scalars."""
+    before_rows = with_selects(form.before_rows, form.before_rows.inputs[:1])
+    tables = [before_rows.types[slot].abstract() for slot in before_rows.inputs[1:]]
+    values = [form.row.types[slot].abstract() for slot in form.column_slots]
+    row_term = cheapest_row_term(form, size)
+
+    def term(x: jax.Array, tables: Arrays, values: Arrays, *weight: jax.Array) -> jax.Array:
+        total = row_term(before_rows(x, *tables)[: form.row_inputs], values)
+        return jnp.where(weight[0] != 0, weight[0] * total, 0.0) if weight else total
+
+    def scalars(x: jax.Array, tables: Arrays) -> jax.Array:
+        return sum(before_rows(x, *tables)[form.row_inputs :], jnp.zeros(()))
+
+    others = [tables, values, *[np.float64(1)] * is_weighted]
+    first = scalar_derivatives(term, size, others, Kind.HESSIAN)
+    return first, scalar_derivatives(scalars, size, [tables], Kind.HESSIAN)
 
 
 def _elements(lane_form: LaneForm, lanes: Lanes, room: int) -> Elements:

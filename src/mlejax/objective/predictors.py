@@ -14,8 +14,8 @@ import numpy as np
 
 from mlejax.arrays import Array
 from mlejax.compile.cache import Combine, Style, kernel, packed, remembered, signature
-from mlejax.compile.chain import affine, chain_rule, unless_identity
-from mlejax.compile.derivatives import Kind
+from mlejax.compile.chain import Jacobian, affine, chain_rule, unless_identity
+from mlejax.compile.derivatives import Basis, Kind
 from mlejax.compile.kernels import HEAVY, operations
 from mlejax.compile.rewrites import with_fast_functions
 from mlejax.compile.row_derivatives import MOST_SCALARS, pairs
@@ -23,22 +23,16 @@ from mlejax.compile.row_terms import channel_derivatives
 from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge
 from mlejax.compile.xla import compiler_options, with_shared_work_stored
 from mlejax.errors import InputError
+from mlejax.objective import channel_sums
 from mlejax.objective.blocks import BlockObjective, row_key
-from mlejax.objective.channel_sums import (
-    TILED_BLOCK,
-    Pass,
-    blas_sums,
-    compiled_sums,
-    suits_blas,
-    weighted_rows,
-)
+from mlejax.objective.channel_sums import TILED_BLOCK, Pass, blas_sums, compiled_sums
 from mlejax.objective.devices import ResidentFeed
 from mlejax.objective.factored_scores import factored_scores, row_slopes
 from mlejax.objective.feeds import Feed, HostFeed
 from mlejax.objective.scores import Scores
 from mlejax.trace.channels import Channels
 from mlejax.trace.likelihood import Likelihood
-from mlejax.trace.program import Program
+from mlejax.trace.program import Apply, Program
 
 
 class PredictorObjective(BlockObjective):
@@ -61,10 +55,8 @@ class PredictorObjective(BlockObjective):
         self.row_program(Kind.HESSIAN)
 
         try:
-            self._affine = affine(self.form, channels, self.tables, self._chain_at_zero)
-            self.fixed_inputs = (
-                self._affine.fixed_inputs if self._affine else self._chain_at_zero()[5:]
-            )
+            self._affine = found = affine(channels, self.tables, self._chain_at_zero)
+            self.fixed_inputs = found.fixed_inputs if found else self._chain_at_zero()[5:]
         except InputError:  # a rule that calls out of JAX, which the blocks can difference
             raise TooLarge from None
 
@@ -75,12 +67,12 @@ class PredictorObjective(BlockObjective):
     def score_blocks(self, x: np.ndarray) -> Iterator[Scores]:
         """Left as slopes times the user's own matrices, where every design is one of those."""
         row, unchecked = self.row_program(Kind.GRADIENT), (False,) * len(self.checked)
-        plan = Pass(self.form, self.channels, row, unchecked, Kind.GRADIENT, self.feed.block_rows)
+        plan = Pass(self.channels, row, unchecked, Kind.GRADIENT, self.feed.block_rows)
         if not plan.has_plain_designs or not isinstance(self.feed, HostFeed):
             return super().score_blocks(x)
         slopes = self.compiled(("slopes", plan.size), partial(row_slopes, plan), self.absorbs_zeros)
-        coefficients, jacobian = self.coefficients(x, self.absorbs_zeros)
-        return factored_scores(plan, self.feed, slopes, coefficients, jacobian, self.fixed_inputs)
+        place = self.coefficients(x, self.absorbs_zeros)
+        return factored_scores(plan, self.feed, partial(slopes, self.fixed_inputs), *place)
 
     def row_program(self, kind: Kind) -> Program:
         if kind not in self._programs:
@@ -90,11 +82,7 @@ class PredictorObjective(BlockObjective):
         return self._programs[kind]
 
     def compiled(
-        self,
-        name: Hashable,
-        function: Callable[..., object],
-        absorb_zeros: bool,
-        combine: Combine = tuple,
+        self, name: Hashable, function: Apply, absorb_zeros: bool, combine: Combine = tuple
     ) -> Callable[..., Any]:
         """`function`, compiled at its first call. In one fit, `name` fixes the shapes."""
         made, key = self._made, row_key(self.likelihood, "predictors", self.checked, name)
@@ -109,17 +97,14 @@ class PredictorObjective(BlockObjective):
         return call
 
     def _chain(self, x: np.ndarray, slopes: np.ndarray, absorb_zeros: bool) -> list[np.ndarray]:
-        rule = partial(chain_rule, self.form, self.channels)
-        function = self.compiled("chain", rule, absorb_zeros)
+        function = self.compiled("chain", partial(chain_rule, self.channels), absorb_zeros)
         share = np.float64(self.feed.count / self.all_rows)
         return list(map(np.asarray, function(x, slopes, share, self.tables)))
 
     def _chain_at_zero(self) -> list[np.ndarray]:
         return self._chain(np.zeros(self.likelihood.size), np.zeros(self.channels.edges[-1]), False)
 
-    def coefficients(
-        self, x: np.ndarray, absorb_zeros: bool
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+    def coefficients(self, x: np.ndarray, absorb_zeros: bool) -> tuple[np.ndarray, Jacobian]:
         """c, and its Jacobian unless that is the identity."""
         if self._affine:
             offset, jacobian, _ = self._affine
@@ -128,12 +113,7 @@ class PredictorObjective(BlockObjective):
         return coefficients, unless_identity(jacobian)
 
     def sums(
-        self,
-        kind: Kind,
-        x: np.ndarray,
-        datasets: np.ndarray,
-        basis: np.ndarray | None,
-        absorb_zeros: bool,
+        self, kind: Kind, x: np.ndarray, datasets: np.ndarray, basis: Basis, absorb_zeros: bool
     ) -> np.ndarray:
         if basis is not None:
             return super().sums(kind, x, datasets, basis, absorb_zeros)
@@ -145,23 +125,21 @@ class PredictorObjective(BlockObjective):
         places = [self.coefficients(point, absorb_zeros) for point in x]
         # Where a pass is one call, each begins before the one before has been waited for.
         found = [one_pass(coefficients) for coefficients, _ in places]
-        each = zip(x, places, map(np.asarray, found), strict=True)
-        return np.array(
-            [self._chained(kind, absorb_zeros, point, at[1], sums) for point, at, sums in each]
-        )
+        each = zip(x, (jacobian for _, jacobian in places), map(np.asarray, found), strict=True)
+        return np.array([self._chained(kind, absorb_zeros, *own) for own in each])
 
     def _pass(self, kind: Kind, absorb_zeros: bool) -> Callable[[np.ndarray], Array]:
         """A function from c to the sums over all the blocks."""
         feed, row = self.feed, self.row_program(kind if kind == Kind.HESSIAN else Kind.GRADIENT)
-        plan = Pass(self.form, self.channels, row, self.checked, kind, feed.block_rows)
+        plan = Pass(self.channels, row, self.checked, kind, feed.block_rows)
         row_inputs = self.fixed_inputs
-        if isinstance(feed, HostFeed) and suits_blas(plan, feed.columns):
+        if isinstance(feed, HostFeed) and channel_sums.suits_blas(plan, feed.columns):
             if 4 * feed.count <= plan.size:  # this route cannot skip padding, but compiles quickly
                 feed = feed.in_blocks_of(max(1024, 1 << (feed.count - 1).bit_length()))
                 plan = replace(plan, size=feed.block_rows)
-            middle = partial(weighted_rows, plan)
+            middle = partial(channel_sums.weighted_rows, plan)
             rows = self.compiled(("rows", kind, plan.size), middle, absorb_zeros)
-            return lambda c: feed.total(partial(blas_sums, plan, rows, c, row_inputs))
+            return lambda c: feed.total(partial(blas_sums, plan, partial(rows, row_inputs), c))
         if isinstance(feed, HostFeed) and feed.block_rows < TILED_BLOCK:
             feed, plan = feed.in_blocks_of(TILED_BLOCK), replace(plan, size=TILED_BLOCK)
         name = kind, plan.size, isinstance(feed, ResidentFeed) and feed.count
@@ -170,12 +148,7 @@ class PredictorObjective(BlockObjective):
         return lambda c: feed.total(partial(block_sums, c, row_inputs), plan.tile)
 
     def _chained(
-        self,
-        kind: Kind,
-        absorb_zeros: bool,
-        x: np.ndarray,
-        jacobian: np.ndarray | None,
-        sums: np.ndarray,
+        self, kind: Kind, absorb_zeros: bool, x: np.ndarray, jacobian: Jacobian, sums: np.ndarray
     ) -> np.ndarray:
         size = self.channels.edges[-1]
         value, gradient, hessian = np.zeros(()), sums[1 : 1 + size], np.zeros(())

@@ -1,15 +1,14 @@
 """Rows that are spread over several processes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeGuard
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mlejax.arrays import Array
 from mlejax.errors import InputError
-from mlejax.objective.feeds import Block, Feed
+from mlejax.objective.feeds import Block, BlockSum, Feed
 
 Devices = Sequence[jax.Device]
 
@@ -71,7 +70,7 @@ class ProcessFeed(Feed):
     def blocks(self) -> Iterator[Block]:
         return self.local.blocks()
 
-    def total(self, function: Callable[[Block], Array], tile: int = 0) -> np.ndarray:
+    def total(self, function: BlockSum, tile: int = 0) -> np.ndarray:
         return from_all_processes(self.local.total(function, tile)).sum(0)
 
     def sample(self, count: int, rng: np.random.Generator) -> Feed:

@@ -29,12 +29,11 @@ class Scores(NamedTuple):
         inside = (codes >= 0) & (codes < count)
         starts = np.arange(len(codes) + 1) if inside.all() else np.r_[0, np.cumsum(inside)]
         where, shape = codes[inside], (count, len(codes))
-        return self._chained(
-            [
-                csc_array(((self.weights * slope)[inside], where, starts), shape) @ design
-                for slope, design in self.factors
-            ]
-        )
+        parts = [
+            csc_array(((self.weights * slope)[inside], where, starts), shape) @ design
+            for slope, design in self.factors
+        ]
+        return self._chained(parts)
 
     def _chained(self, parts: list[np.ndarray]) -> np.ndarray:
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)

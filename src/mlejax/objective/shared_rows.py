@@ -6,7 +6,7 @@ of them: the rows' curvatures in every lane, times the products of the designs' 
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -45,34 +45,29 @@ class SharedRowsForm(LaneForm):
         channels = find_channels(form)
         size = channels.edges[-1]
         # With about a channel for each coefficient, there is nothing for the products to share.
-        if not 0 < channels.count <= min(MOST_SCALARS, size / 2):
-            raise TooLarge
-        if any(channels.row.size(slot) > LARGEST_UNROLLED for slot in channels.others):
+        are_few = 0 < channels.count <= min(MOST_SCALARS, size / 2)
+        if not are_few or any(channels.row.size(s) > LARGEST_UNROLLED for s in channels.others):
             raise TooLarge
         style = Style(absorb_zeros, self.platform)
         row = restyled(channel_derivatives(channels, Kind.HESSIAN), style)
-        plan = Pass(form, channels, row, (), Kind.HESSIAN, self.rows)
+        plan = Pass(channels, row, (), Kind.HESSIAN, self.rows)
         if not plan.has_plain_designs or self.rows * size**2 > _MOST_PRODUCTS:
             raise TooLarge
         return plan
 
 
 def _by_products(plan: Pass, lanes: Lanes) -> Derivatives:
-    form, channels, weights = plan.form, plan.channels, lanes.weights
+    form, channels, weights = plan.channels.form, plan.channels, lanes.weights
     assert weights is not None
     tables = [lanes.arrays[i] for i in form.tables]
     columns = [widen(jnp.moveaxis(lanes.arrays[i], axis, 0)) for i, axis in form.columns]
-    ones, spans = jnp.ones(plan.size), channels.spans
-    designs = [
-        (ones if i is None else 1.0 * columns[i]).reshape(plan.size, -1) for i in plan.matrices
-    ]
+    rows, ones, spans = plan.size, jnp.ones(plan.size), channels.spans
+    designs = [(ones if i is None else 1.0 * columns[i]).reshape(rows, -1) for i in plan.matrices]
     crossings = pairs(len(designs))
     products = [
-        (designs[i][:, :, None] * designs[j][:, None]).reshape(plan.size, -1) for i, j in crossings
+        (designs[i][..., None] * designs[j][:, None]).reshape(rows, -1) for i, j in crossings
     ]
-
-    def chain(x: jax.Array, slopes: jax.Array) -> list[jax.Array]:
-        return chain_rule(form, channels, x, slopes, 1.0, tables)
+    chain = partial(chain_rule, channels, share=1.0, tables=tables)
 
     def derivatives(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         zeros = jnp.zeros(channels.edges[-1])

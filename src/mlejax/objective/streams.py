@@ -1,38 +1,25 @@
 """The rows of a stream, which are read again for each pass."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from mlejax.arrays import Array
-from mlejax.compile.derivatives import Kind
-from mlejax.objective.feeds import Block, Feed
+from mlejax.compile.derivatives import Basis, Kind
+from mlejax.objective.feeds import Block, BlockSum, Feed
 from mlejax.objective.interface import Objective
-
-Chunk = tuple[Sequence[Array], np.ndarray | None]  # columns and weights
 
 
 class StreamFeed(Feed):
     """Reads the source again for each pass. Samples come from the rows `in_memory`."""
 
-    def __init__(
-        self,
-        chunks: Callable[[], Iterable[Chunk]],
-        feed_for: Callable[..., Feed],
-        in_memory: Chunk,
-        count: int,
-    ) -> None:
-        self.chunks, self.feed_for, self.count = chunks, feed_for, count
-        self._reservoir = feed_for(*in_memory)
-        self.block_rows, self.platform = self._reservoir.block_rows, self._reservoir.platform
-
-    def _feeds(self) -> Iterator[Feed]:
-        return (self.feed_for(*chunk) for chunk in self.chunks())
+    def __init__(self, feeds: Callable[[], Iterable[Feed]], in_memory: Feed, count: int) -> None:
+        self._feeds, self._reservoir, self.count = feeds, in_memory, count
+        self.block_rows, self.platform = in_memory.block_rows, in_memory.platform
 
     def blocks(self) -> Iterator[Block]:
         return (block for feed in self._feeds() for block in feed.blocks())
 
-    def total(self, function: Callable[[Block], Array], tile: int = 0) -> np.ndarray:
+    def total(self, function: BlockSum, tile: int = 0) -> np.ndarray:
         return sum((feed.total(function, tile) for feed in self._feeds()), np.zeros(()))
 
     def sample(self, count: int, rng: np.random.Generator) -> Feed:
@@ -46,17 +33,10 @@ class ChunkedObjective(Objective):
         self.parts, self.rows, self.cost = parts, rows, cost
 
     def sums(
-        self,
-        kind: Kind,
-        x: np.ndarray,
-        datasets: np.ndarray,
-        basis: np.ndarray | None,
-        absorb_zeros: bool,
+        self, kind: Kind, x: np.ndarray, datasets: np.ndarray, basis: Basis, absorb_zeros: bool
     ) -> np.ndarray:
-        return sum(
-            (part.sums(kind, x, datasets, basis, absorb_zeros) for part in self.parts()),
-            np.zeros(()),
-        )
+        each = (part.sums(kind, x, datasets, basis, absorb_zeros) for part in self.parts())
+        return sum(each, np.zeros(()))
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
         return (block for part in self.parts() for block in part.term_blocks(x))

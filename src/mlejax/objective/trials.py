@@ -24,10 +24,9 @@ def rows_stay_apart(dataset: Dataset, retrace: Retrace, x: np.ndarray) -> bool:
     # Two halves, so that whichever row decides a maximum is absent from one of them.
     order, half = rng.permutation(len(some)), (len(some) + 1) // 2
     halves = order[:half], order[-half:]
+    samples = some, *(some[own] for own in halves)
     try:
-        before, *after = (
-            _terms(retrace(dataset.take(r)), x) for r in (some, *(some[h] for h in halves))
-        )
+        before, *after = (_terms(retrace(dataset.take(rows)), x) for rows in samples)
     except (InputError, jax.errors.TracerArrayConversionError):
         return False
     if [len(terms) for terms in (before, *after)] != [len(some), half, half]:
@@ -38,10 +37,8 @@ def rows_stay_apart(dataset: Dataset, retrace: Retrace, x: np.ndarray) -> bool:
 def order_matters(dataset: Dataset, retrace: Retrace, x: np.ndarray) -> bool:
     """Whether the total changes when the rows are shuffled."""
     rng, rows = np.random.default_rng(0), np.arange(dataset.rows)
-    totals = [
-        _total(retrace(dataset.take(order)), x)
-        for order in (rows, np.roll(rows, 1), rng.permutation(rows))
-    ]
+    orders = rows, np.roll(rows, 1), rng.permutation(rows)
+    totals = [_total(retrace(dataset.take(order)), x) for order in orders]
     return not _are_same(totals, totals[0])
 
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlejax.arrays import Array
-from mlejax.compile.derivatives import Kind, Parts
+from mlejax.compile.derivatives import Basis, Kind, Parts
 from mlejax.compile.kernels import Kernels, operations, widen, widest
+from mlejax.objective.feeds import RowWeights
 from mlejax.objective.interface import Objective
 from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.terms import Terms
@@ -25,33 +26,24 @@ def whole_parts(terms: Terms, x: jax.Array, *arrays: Array) -> Parts:
 
 
 class WholeObjective(Objective):
-    def __init__(
-        self, likelihood: Likelihood, weights: np.ndarray | None, device: jax.Device
-    ) -> None:
+    def __init__(self, likelihood: Likelihood, weights: RowWeights, device: jax.Device) -> None:
         self.rows = max(1, sum(shape[0] for shape in likelihood.terms.shapes))
         arrays = (*likelihood.arrays, *([] if weights is None else [weights]))
         # An array that is spread over devices stays so, and the compiler divides the work.
         spread = [isinstance(a, jax.Array) and len(a.sharding.device_set) > 1 for a in arrays]
         self.arrays = arrays if any(spread) else jax.device_put(arrays, device)
-        self.platform = device.platform
         terms, size = likelihood.terms, likelihood.size
         key = None if likelihood.has_own_rules else ("whole", terms.program.key, terms.samples)
         self.cost = max(1, operations(terms.program)) * (1 + size)
         # With few parameters no matrix product gains from taking directions together, and on
         # many rows the huge temporaries cost more in page faults than the arithmetic does.
         width = widest(terms.program) * (8 if size <= 10 else 1)
-        self.kernels = Kernels(partial(whole_parts, terms), key, width, self.cost, self.platform)
+        self.kernels = Kernels(partial(whole_parts, terms), key, width, self.cost, device.platform)
 
     def sums(
-        self,
-        kind: Kind,
-        x: np.ndarray,
-        datasets: np.ndarray,
-        basis: np.ndarray | None,
-        absorb_zeros: bool,
+        self, kind: Kind, x: np.ndarray, datasets: np.ndarray, basis: Basis, absorb_zeros: bool
     ) -> np.ndarray:
-        bases = [None] * len(x) if basis is None else basis
-        calls = zip(x, bases, strict=True)
+        calls = zip(x, [None] * len(x) if basis is None else basis, strict=True)
         return np.array([self.kernels(kind, absorb_zeros, *call, *self.arrays) for call in calls])
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:

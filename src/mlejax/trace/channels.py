@@ -31,6 +31,7 @@ class Channel(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Channels:
+    form: RowForm  # in which they were found
     sources: tuple[Channel, ...]
     fixed: tuple[int, ...]  # the row program's inputs that involve no parameter
     row: Program  # (*sources, *those of `fixed` that it reads) -> terms
@@ -58,6 +59,10 @@ class Channels:
         return len(self.owners)
 
     @property
+    def has_designs(self) -> bool:
+        return any(channel.design is not None for channel in self.sources)
+
+    @property
     def others(self) -> tuple[int, ...]:
         """The inputs of `row` that are not channels."""
         return self.row.inputs[len(self.sources) :]
@@ -69,45 +74,36 @@ class Channels:
         widest = max(inputs, key=row.size, default=-1)
         for op in row.ops:
             if widest in op.inputs:
-                where = f"`{op.name}`{op.location()}"
-                size = row.size(widest)
+                where, size = f"`{op.name}`{op.location()}", row.size(widest)
                 return f"{where} brings {size} numbers into each row other than as X @ b"
         return "the work on each row is too long to unroll"
 
 
 @lru_cache(64)
 def find_channels(form: RowForm) -> Channels:
-    row = form.row
-    row_inputs = form.moving_inputs
+    row, row_inputs = form.row, form.moving_inputs
     moving = row.downstream(row_inputs)
-    found = (_channel(form, op, row_inputs, moving) for op in row.ops)
-    sources = [channel for channel in found if channel]
+    sources = [channel for op in row.ops if (channel := _channel(row, op, row_inputs, moving))]
     used = row.section([channel.slot for channel in sources], row.outputs)
     read = {slot for op in used.ops for slot in op.inputs}.union(row.outputs)
-    scalars = [slot for slot in row.inputs if slot in row_inputs and slot in read]
-    sources += [Channel(slot, slot) for slot in scalars]
-    fixed = [slot for slot in row.inputs if slot not in row_inputs]
+    sources += [Channel(slot, slot) for slot in row.inputs if slot in row_inputs and slot in read]
+    fixed = tuple(slot for slot in row.inputs if slot not in row_inputs)
     inputs = [channel.slot for channel in sources] + [slot for slot in fixed if slot in read]
-    designs = [channel.design for channel in sources if channel.design is not None]
-    return Channels(
-        tuple(sources), tuple(fixed), row.section(inputs, row.outputs), row.section(fixed, designs)
-    )
+    designs = row.section(fixed, [c.design for c in sources if c.design is not None])
+    return Channels(form, tuple(sources), fixed, row.section(inputs, row.outputs), designs)
 
 
-def _channel(form: RowForm, op: Op, row_inputs: set[int], moving: set[int]) -> Channel | None:
-    types, product = form.row.types, op
+def _channel(row: Program, op: Op, row_inputs: set[int], moving: set[int]) -> Channel | None:
     if op.name == "gather" and op.inputs[0] in row_inputs and op.inputs[1] not in moving:
         return Channel(op.outputs[0], op.inputs[0], op.inputs[1], lookup=op)
-    if op.name == "reduce_sum" and op.inputs[0] in form.row.producers:
-        product = form.row.producers[op.inputs[0]]
+    product = row.producers.get(op.inputs[0], op) if op.name == "reduce_sum" else op
     if product.name != ("dot_general" if product is op else "mul"):
         return None
-    for side in (0, 1):
-        design, row_input = product.inputs[side], product.inputs[1 - side]
-        if row_input not in row_inputs or design in moving or len(types[design].shape) != 2:
+    for side, (design, row_input) in enumerate((product.inputs, product.inputs[::-1])):
+        if row_input not in row_inputs or design in moving or len(row.shape(design)) != 2:
             continue
         if product is not op:  # (X * b).sum(1)
-            if types[row_input].shape == types[design].shape and len(op.params["axes"]) == 1:
+            if row.shape(row_input) == row.shape(design) and len(op.params["axes"]) == 1:
                 return Channel(op.outputs[0], row_input, design, op.params["axes"][0])
             continue
         summed, batched = op.params["dimension_numbers"]

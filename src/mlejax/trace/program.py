@@ -19,6 +19,7 @@ from mlejax.arrays import Array, Shape
 from mlejax.trace import jax_internals
 from mlejax.trace.jax_internals import CUSTOM_RULES, Jaxpr, Params, bodies, called_jaxpr, type_of
 
+Arrays = Sequence[Array]
 Scalar = np.number | np.bool_
 Apply = Callable[..., Any]  # (*operands, **params) -> one result, or a list of them
 

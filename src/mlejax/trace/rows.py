@@ -19,7 +19,7 @@ from mlejax.trace.row_rules import RULES, one_row
 from mlejax.trace.terms import Terms
 
 _DERIVATIVE_ORDERS = 2
-Arrays = Sequence[jax.Array]
+Values = Sequence[jax.Array]
 
 
 class NoProof(Exception):
@@ -46,6 +46,11 @@ class RowForm:
     @property
     def column_slots(self) -> tuple[int, ...]:
         return self.row.inputs[self.row_inputs :]
+
+    @property
+    def width(self) -> int:
+        """The numbers in one row of the data."""
+        return sum(map(self.row.size, self.column_slots))
 
     def shaped(self, values: Sequence[Array]) -> list[jax.Array]:
         """One row of each column, with its row axis put back."""
@@ -177,10 +182,10 @@ def _custom_rule(
         floats = [i for i, kind in enumerate(types) if jnp.issubdtype(kind.dtype, jnp.floating)]
         derivative(floats[op.params["num_consts"] :])
 
-    def apply(*operands: jax.Array, body: Program, source: str) -> Arrays:
-        function: jax.custom_jvp[Arrays] = jax.custom_jvp(body.__call__)
+    def apply(*operands: jax.Array, body: Program, source: str) -> Values:
+        function: jax.custom_jvp[Values] = jax.custom_jvp(body.__call__)
 
-        def rule(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        def rule(primals: Values, tangents: Values) -> tuple[Values, Values]:
             moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
             results = derivative(moving)(*primals, *(tangents[i] for i in moving))
             return results[: len(op.outputs)], results[len(op.outputs) :]
