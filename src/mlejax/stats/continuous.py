@@ -6,20 +6,8 @@ import jax.scipy.stats
 from jax import Array
 from jax.typing import ArrayLike as Like
 
-from mlejax.stats.distribution import Continuous
-from mlejax.stats.elementary import (
-    HALF_LOG_2PI,
-    Tails,
-    density,
-    floats,
-    from_one_tail,
-    log1p_over,
-    log_beta,
-    log_rising,
-    on_support,
-    xlog1my,
-    xlogy,
-)
+from mlejax.stats.distribution import Continuous, Tails, density, floats, from_one_tail, on_support
+from mlejax.stats.elementary import HALF_LOG_2PI, log1p_over, log_beta, log_rising, xlog1my, xlogy
 from mlejax.stats.gaussian import log_ndtr
 from mlejax.stats.incomplete import beta_tails, gamma_tails, past_beta_centre
 from mlejax.stats.loops import beta_fraction

@@ -6,17 +6,8 @@ from jax import Array
 from jax.scipy.special import gammaln
 from jax.typing import ArrayLike as Like
 
-from mlejax.stats.distribution import Discrete
-from mlejax.stats.elementary import (
-    Tails,
-    density,
-    floats,
-    log1p_over,
-    log_rising,
-    on_support,
-    xlog1my,
-    xlogy,
-)
+from mlejax.stats.distribution import Discrete, Tails, density, floats, on_support
+from mlejax.stats.elementary import log1p_over, log_rising, xlog1my, xlogy
 from mlejax.stats.incomplete import beta_tails, gamma_tails
 
 

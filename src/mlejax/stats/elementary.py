@@ -11,19 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import gammaln
-from jax.typing import ArrayLike
 
 Pair = tuple[Array, Array]
-Tails = Pair  # the logs of the distribution and survival functions
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 STIRLING_FROM = 15.0
 _STIRLING = (0, 1 / 12, 0, -1 / 360, 0, 1 / 1260, 0, -1 / 1680, 0, 1 / 1188, 0, -691 / 360360)
 _LOG1P_RATIO = tuple((-1) ** n / (n + 1) for n in range(14))
-
-
-def floats(*values: ArrayLike) -> list[Array]:
-    return [jnp.asarray(value, dtype=float) for value in values]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -92,24 +86,6 @@ def log_beta(a: Array, b: Array) -> Array:
     """log B(a, b), accurate however much larger one argument is than the other."""
     low, high = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
     return gammaln(low) - low * jnp.log(high) - log_rising(low, 1 / high)
-
-
-def from_one_tail(log_tail: Array, is_upper: Array) -> Tails:
-    """Both tails, from the one that is known accurately."""
-    other = log1mexp(log_tail)
-    return jnp.where(is_upper, other, log_tail), jnp.where(is_upper, log_tail, other)
-
-
-def on_support(tails: Tails, below: Array, above: Array, valid: ArrayLike = True) -> Tails:
-    """`tails`, with their constant values outside the support, and NaN unless `valid`."""
-    logcdf = jnp.where(below, -jnp.inf, jnp.where(above, 0, tails[0]))
-    logsf = jnp.where(below, 0, jnp.where(above, -jnp.inf, tails[1]))
-    return jnp.where(valid, logcdf, jnp.nan), jnp.where(valid, logsf, jnp.nan)
-
-
-def density(log_density: Array, outside: Array, valid: Array) -> Array:
-    """`log_density`, with -inf outside the support, and NaN unless `valid`."""
-    return jnp.where(valid, jnp.where(outside, -jnp.inf, log_density), jnp.nan)
 
 
 @jax.custom_jvp

@@ -6,17 +6,8 @@ from jax import Array
 from jax.typing import ArrayLike as Like
 
 from mlejax.stats.continuous import log_positive, standardise
-from mlejax.stats.distribution import Continuous
-from mlejax.stats.elementary import (
-    Tails,
-    density,
-    floats,
-    log1mexp,
-    log1p_over,
-    on_support,
-    polynomial,
-    xlogy,
-)
+from mlejax.stats.distribution import Continuous, Tails, density, floats, on_support
+from mlejax.stats.elementary import log1mexp, log1p_over, polynomial, xlogy
 
 _LOG_SINH_RATIO = (0.0, 1 / 24, -1 / 2880, 1 / 181440, -1 / 9676800)  # of h / 2, in powers of h^2
 _MAX_LOG_HAZARD = 650.0  # leaves room for derivatives before overflow

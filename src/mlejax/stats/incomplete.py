@@ -6,17 +6,8 @@ from jax import Array
 from jax.scipy.special import digamma, gammaln
 from jax.typing import ArrayLike
 
-from mlejax.stats.elementary import (
-    HALF_LOG_2PI,
-    STIRLING_FROM,
-    Pair,
-    Tails,
-    floats,
-    from_one_tail,
-    log_beta,
-    on_support,
-    stirling_remainder,
-)
+from mlejax.stats.distribution import Tails, floats, from_one_tail, on_support
+from mlejax.stats.elementary import HALF_LOG_2PI, STIRLING_FROM, Pair, log_beta, stirling_remainder
 from mlejax.stats.loops import beta_fraction, gamma_fraction
 
 MAX_SHAPE = 1e7

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from mlejax.stats.distribution import Distribution
-from mlejax.stats.elementary import Tails, floats, log1mexp, on_support
+from mlejax.stats.distribution import Distribution, Tails, floats, on_support
+from mlejax.stats.elementary import log1mexp
 
 Parameters = tuple[tuple[ArrayLike, ...], dict[str, ArrayLike]]
 
