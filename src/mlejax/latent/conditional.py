@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +23,9 @@ from mlejax.trace.capture import data_leaves
 from mlejax.trace.independence import why_not_in_pieces
 from mlejax.trace.likelihood import Likelihood
 
-# (natural values, effects of shape (size, observations)) -> (terms, what belongs to no term)
-Evaluate = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+Evaluated = tuple[jax.Array, jax.Array]  # the terms, and what belongs to no term
+# Of the natural values, and effects of shape (size, observations).
+Evaluate = Callable[[jax.Array, jax.Array], Evaluated]
 
 _FEW_SIZES = 2  # of units; with more, it is worth proving that their rows are independent
 
@@ -50,17 +52,14 @@ class Conditional:
     def of(
         cls, spec: Specification, layout: Layout, effects: Mapping[str, int | None]
     ) -> "Conditional":
-        declared = map_parameters(
-            lambda label, _: real(layout.leaves[label].start), layout.declared
-        )
+        declared = map_parameters(lambda k, _: real(layout.leaves[k].start), layout.declared)
         return cls(Tracer(spec, lay_out(declared, {}, {})), effects)
 
     def completed(self, dataset: Dataset, rng: np.random.Generator | None = None) -> Dataset:
         """With the effects as arguments: zeros, or draws from `rng`."""
         shapes = {k: (dataset.rows, *([size] if size else [])) for k, size in self.effects.items()}
-        added = {
-            k: rng.normal(size=s) if rng else np.broadcast_to(0.0, s) for k, s in shapes.items()
-        }
+        draw = rng.standard_normal if rng else partial(np.broadcast_to, 0.0)
+        added = {name: draw(shape) for name, shape in shapes.items()}
         return with_mask(self.tracer.spec, replace(dataset, arguments=dataset.arguments | added))
 
     def trace(self, dataset: Dataset) -> Trace:
@@ -70,11 +69,8 @@ class Conditional:
     def arrays(self, likelihood: Likelihood, dataset: Dataset) -> list[jax.Array | None]:
         """Converted once, so that every use in a trace is of the same value. Effects are None."""
         arrays = likelihood.reading(data_leaves(dataset.arguments)).arrays
-        labels = [*likelihood.labels, *[""] * len(arrays)]
-        return [
-            None if k in self.effects else jnp.asarray(a)
-            for k, a in zip(labels, arrays, strict=False)
-        ]
+        labelled = zip_longest(likelihood.labels, arrays)
+        return [None if label in self.effects else jnp.asarray(a) for label, a in labelled]
 
     def with_effects(
         self, likelihood: Likelihood, arrays: list[jax.Array | None], effects: jax.Array
@@ -100,7 +96,7 @@ def rows_of(
             if (array := arrays[position]) is not None:
                 arrays[position] = _rearranged(array, np.asarray(order), axis)
 
-        def evaluate(theta: jax.Array, effects: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def evaluate(theta: jax.Array, effects: jax.Array) -> Evaluated:
             given = conditional.with_effects(likelihood, arrays, effects)
             terms, _, scalar = whole_parts(likelihood.terms, theta, *given)
             return terms if form is None else terms.reshape(-1, form.count).sum(0), scalar
@@ -114,35 +110,30 @@ def units_of(conditional: Conditional, dataset: Dataset, units: Grouping) -> Obs
     """The groups as the observations: the function sees each one's rows, in their order."""
     has_many_sizes = len(np.unique(units.sizes)) > _FEW_SIZES
     if has_many_sizes and (trace := _as_sum_over_rows(conditional, dataset)):
-        rows = rows_of(conditional, trace)
+        by_row = rows_of(conditional, trace).reading
 
-        def summed(
-            evaluate: Evaluate, theta: jax.Array, effects: jax.Array
-        ) -> tuple[jax.Array, jax.Array]:
+        def summed(evaluate: Evaluate, theta: jax.Array, effects: jax.Array) -> Evaluated:
             terms, scalar = evaluate(theta, units.spread(effects))
             return units.total(terms), scalar
 
-        return Observations(
-            lambda *given: partial(summed, rows.reading(*given)), units.count, (trace,)
-        )
+        return Observations(lambda *given: partial(summed, by_row(*given)), units.count, (trace,))
     lengths = units.sizes
     if has_many_sizes and supplies_mask(conditional.tracer.spec, dataset):
         lengths = np.minimum(2 ** np.ceil(np.log2(lengths)).astype(int), lengths.max())
-    buckets = [(np.flatnonzero(lengths == length), int(length)) for length in np.unique(lengths)]
-    traces = [conditional.trace(dataset.take(units.rows_of(own[:1], n)[0])) for own, n in buckets]
-    back = np.argsort(np.concatenate([members for members, _ in buckets]))
+    buckets = {int(length): np.flatnonzero(lengths == length) for length in np.unique(lengths)}
+    firsts = (dataset.take(units.rows_of(own[:1], length)[0]) for length, own in buckets.items())
+    traces, back = tuple(map(conditional.trace, firsts)), np.argsort(np.hstack([*buckets.values()]))
 
     def reading(dataset: Dataset, is_strict: bool) -> Evaluate:
-        totals = [
-            _totals(conditional, trace, is_strict, dataset, units, members)
-            for trace, (members, _) in zip(traces, buckets, strict=True)
-        ]
-        return lambda *given: (
-            lookup(jnp.concatenate([t(*given) for t in totals]), back),
-            jnp.zeros(()),
-        )
+        used = [t._replace(likelihood=t.likelihood.strict()) if is_strict else t for t in traces]
+        totals = list(map(partial(_totals, conditional, dataset, units), used, buckets.values()))
 
-    return Observations(reading, units.count, tuple(traces))
+        def evaluate(theta: jax.Array, effects: jax.Array) -> Evaluated:
+            return lookup(jnp.concatenate([t(theta, effects) for t in totals]), back), jnp.zeros(())
+
+        return evaluate
+
+    return Observations(reading, units.count, traces)
 
 
 def _as_sum_over_rows(conditional: Conditional, dataset: Dataset) -> Trace | None:
@@ -156,35 +147,27 @@ def _as_sum_over_rows(conditional: Conditional, dataset: Dataset) -> Trace | Non
 
 
 def _totals(
-    conditional: Conditional,
-    one: Trace,
-    is_strict: bool,
-    dataset: Dataset,
-    units: Grouping,
-    members: np.ndarray,
+    conditional: Conditional, dataset: Dataset, units: Grouping, one: Trace, members: np.ndarray
 ) -> Callable[[jax.Array, jax.Array], jax.Array]:
     """The totals of the `members`, whose rows are padded to the length of `one` of them."""
-    likelihood, length = one.likelihood.strict() if is_strict else one.likelihood, one.dataset.rows
+    likelihood, length = one.likelihood, one.dataset.rows
     rows = units.rows_of(members, length)
     stacked = one.dataset.arguments | dataset.map_rows(lambda a: _rearranged(a, rows, 0)).arguments
     if supplies_mask(conditional.tracer.spec, dataset):
         stacked[MASK] = np.arange(length) < units.sizes[members, None]
     arrays = conditional.arrays(likelihood, replace(dataset, arguments=stacked))
-    axes = [
-        0 if a is not None and a.ndim > b.ndim else None
-        for a, b in zip(arrays, likelihood.arrays, strict=True)
-    ]
+    pairs = zip(arrays, likelihood.arrays, strict=True)
+    axes = [0 if ours is not None and ours.ndim > its.ndim else None for ours, its in pairs]
 
     def total(theta: jax.Array, effects: jax.Array, arrays: list[jax.Array | None]) -> jax.Array:
         spread = jnp.broadcast_to(effects[:, None], (len(effects), length))
         given = conditional.with_effects(likelihood, arrays, spread)
         return whole_parts(likelihood.terms, theta, *given).total()
 
-    return lambda theta, effects: jax.vmap(partial(total, theta), (1, axes))(
-        lookup(effects, members), arrays
-    )
+    each = jax.vmap(total, (None, 1, axes))
+    return lambda theta, effects: each(theta, lookup(effects, members), arrays)
 
 
 def _rearranged(array: Array, rows: np.ndarray, axis: int) -> jax.Array:
-    """The barrier keeps the compiler from looking the rows up again in each loop that reads them."""
+    """The barrier keeps XLA from looking the rows up again in each loop that reads them."""
     return jax.lax.optimization_barrier(jnp.take(array, rows, axis, mode="clip"))

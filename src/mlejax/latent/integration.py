@@ -75,9 +75,7 @@ class Integration:
         def function(**arguments: PyTree) -> tuple[jax.Array, ...]:
             values = by_label({name: arguments[name] for name in layout.declared})
             theta = jnp.concatenate([jnp.ravel(values[label]) for label in layout.leaves])
-            given = replace(
-                dataset, arguments={name: arguments[name] for name in dataset.arguments}
-            )
+            given = replace(dataset, arguments={k: arguments[k] for k in dataset.arguments})
             terms, scalar = self.marginal(given).loglik(theta, self.rules[0])
             if self.terms is None:
                 return (scalar,)
@@ -137,23 +135,20 @@ def integration_of(
     terms = None
     if len(factors) < 2 and not len(coefficients):
         terms = groupings[next(iter(factors[0].effects))] if factors else units
-    repeats, weights = _split_weights(
-        dataset, units, factors[0].grouping if factors else None, terms
-    )
+    finest = factors[0].grouping if factors else None
+    repeats, weights = _split_weights(dataset, units, finest, terms)
     effects = {name: size for factor in factors for name, size in factor.effects.items()}
     conditional = Conditional.of(tracer.spec, tracer.layout, effects)
     if units:
         observations = units_of(conditional, dataset, units)
     else:
         trace = conditional.trace(dataset)
-        order = factors[0].grouping.interleaving() if factors and trace.likelihood.rows else None
+        order = finest.interleaving() if finest and trace.likelihood.rows else None
         observations = rows_of(conditional, trace, order)
         if order is not None:
             repeats = None if repeats is None else repeats[order]
-            factors = [
-                replace(f, grouping=Grouping(f.grouping.codes[order], f.grouping.count))
-                for f in factors
-            ]
+            ordered = (Grouping(f.grouping.codes[order], f.grouping.count) for f in factors)
+            factors = list(map(Factor, ordered, [factor.effects for factor in factors]))
     return Integration(
         tracer, conditional, observations, groupings, factors, coefficients, terms, weights, repeats
     )

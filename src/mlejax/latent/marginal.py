@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,9 @@ import numpy as np
 
 from mlejax.data.grouping import Grouping
 from mlejax.errors import InputError
-from mlejax.latent.conditional import Evaluate
-from mlejax.latent.crossed import MOST_DENSE, Crossed, Structure, structure
-from mlejax.latent.modes import peak
+from mlejax.latent.conditional import Evaluate, Evaluated
+from mlejax.latent.crossed import MOST_DENSE, Crossed, Eliminated, Structure, structure
+from mlejax.latent.modes import Peak, peak
 from mlejax.latent.quadrature import group_integrals, group_peaks
 from mlejax.latent.restricted import Whole, restricted_loglik, with_coefficients
 
@@ -34,8 +34,7 @@ def factors_of(groupings: Mapping[str, Grouping], sizes: Mapping[str, int | None
     factors: list[Factor] = []
     for name, size in sizes.items():
         own = groupings[name]
-        same = [factor for factor in factors if np.array_equal(factor.grouping.codes, own.codes)]
-        if same:
+        if same := [f for f in factors if np.array_equal(f.grouping.codes, own.codes)]:
             same[0].effects[name] = size
         else:
             factors.append(Factor(own, {name: size}))
@@ -57,14 +56,9 @@ class Marginal:
     coefficients: np.ndarray  # the positions of the natural values that REML integrates out
     repeats: np.ndarray | None  # how often each observation counts inside the integral
 
-    @property
-    def is_total(self) -> bool:
-        """Whether the likelihood is one number, and not a term for each group."""
-        return len(self.factors) > 1 or len(self.coefficients) > 0
-
-    def loglik(self, theta: jax.Array, points: int) -> tuple[jax.Array, jax.Array]:
+    def loglik(self, theta: jax.Array, points: int) -> Evaluated:
         """The groups' terms and a scalar, at the natural values `theta`."""
-        if self.is_total:
+        if len(self.factors) > 1 or len(self.coefficients):  # one number, with no terms
             return jnp.zeros(0), self._total(theta)
         terms, scalar = self.without_effects(theta)
         if self.factors:
@@ -78,24 +72,26 @@ class Marginal:
     def modes(self, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The effects' modes and variances: factor by factor, and in each effect by effect."""
         if len(self.factors) == 1:
-            top = group_peaks(
-                self.conditional, self.factors[0].grouping, self.factors[0].size, theta
-            )
-        else:
-            layout, none = self._structure(0), self.coefficients[:0]
-            at = partial(self._crossed, layout, none)
-            joint = peak(at, theta, jnp.zeros((layout.coordinates, 1)))
-            return joint.mode.ravel(), joint.factor.variances().ravel()
-        return top.mode.ravel(), top.factor.variances().ravel()
+            (only,) = self.factors
+            top = group_peaks(self.conditional, only.grouping, only.size, theta)
+            return top.mode.ravel(), top.factor.variances().ravel()
+        joint = self._joint_peak(theta)
+        return joint.mode.ravel(), joint.factor.variances().ravel()
+
+    def _joint_peak(self, theta: jax.Array) -> Peak[Eliminated]:
+        """In all the effects, with the coefficients where they are."""
+        layout = self._structure(0)
+        at = partial(self._crossed, layout, self.coefficients[:0])
+        return peak(at, theta, jnp.zeros((layout.coordinates, 1)))
 
     def _total(self, theta: jax.Array) -> jax.Array:
         if not self.factors:
             return restricted_loglik(self._whole, 0, self.coefficients, theta)
-        layout = self._joint_structure
+        if not len(self.coefficients):
+            return self._joint_peak(theta).laplace()[0]
+        layout = self._structure(len(self.coefficients))
         at = partial(self._crossed, layout, self.coefficients)
-        if layout.flat:
-            return restricted_loglik(at, layout.coordinates - layout.flat, self.coefficients, theta)
-        return peak(at, theta, jnp.zeros((layout.coordinates, 1))).laplace()[0]
+        return restricted_loglik(at, layout.coordinates - layout.flat, self.coefficients, theta)
 
     def _whole(self, theta: jax.Array) -> Whole:
         def total(values: jax.Array) -> jax.Array:
@@ -112,20 +108,16 @@ class Marginal:
 
         return Crossed(layout, terms)
 
-    def _parts(self, theta: jax.Array, effects: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _parts(self, theta: jax.Array, effects: jax.Array) -> Evaluated:
         terms, scalar = self.evaluate(theta, effects)
         if self.repeats is not None:
             terms = jnp.where(self.repeats != 0, self.repeats * terms, 0.0)
         return terms, scalar
 
-    def without_effects(self, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def without_effects(self, theta: jax.Array) -> Evaluated:
         """The observations' terms and the scalar, with every effect at zero."""
         size = sum(factor.size for factor in self.factors)
         return self._parts(theta, jnp.zeros((size, self.count)))
 
     def _structure(self, flat: int) -> Structure:
         return structure([(factor.grouping, factor.size) for factor in self.factors], flat)
-
-    @cached_property
-    def _joint_structure(self) -> Structure:
-        return self._structure(len(self.coefficients))

@@ -43,23 +43,14 @@ def design_of(
     program = likelihood.terms.program
     theta, *arrays = program.inputs
     slices = (op for op in program.ops if op.name == "slice" and op.inputs[0] == theta)
-    own = [
-        op.outputs[0]
-        for op in slices
-        if np.isin(
-            np.arange(*op.params["start_indices"], *op.params["limit_indices"]), positions
-        ).any()
-    ]
+    spans = {o.outputs[0]: (*o.params["start_indices"], *o.params["limit_indices"]) for o in slices}
+    own = [slot for slot, span in spans.items() if np.isin(np.arange(*span), positions).any()]
     coefficients = program.downstream(own or [theta]) - program.downstream(arrays)
     products = (op for op in program.ops if op.name in _PRODUCTS and coefficients & {*op.inputs})
     read = program.upstream(slot for op in products for slot in op.inputs)
     # A trace of one group holds only that group's rows, so named data comes from the dataset.
-    names = [*likelihood.labels, *[""] * len(arrays)]
-    found = [
-        np.atleast_1d(dataset.arguments.get(name, array))
-        for slot, name, array in zip(arrays, names, likelihood.arrays, strict=False)
-        if slot in read
-    ]
+    given = zip(arrays, [*likelihood.labels, *[""] * len(arrays)], likelihood.arrays, strict=False)
+    found = [np.atleast_1d(dataset.arguments.get(k, a)) for slot, k, a in given if slot in read]
     columns = (column for array in found for column in array.reshape(len(array), -1).T)
     leaves = [leaf.elements for leaf in layout.leaves.values()]
     left_out = [
