@@ -86,5 +86,4 @@ def packed(results: Sequence[jax.Array]) -> jax.Array:
     return jnp.concatenate([jnp.ravel(result) for result in results])
 
 
-def packed_lanes(results: Sequence[jax.Array]) -> jax.Array:
-    return jax.vmap(packed)(results)
+packed_lanes: Combine = jax.vmap(packed)

@@ -24,10 +24,8 @@ def operations(program: Program) -> float:
     """A rough count of the arithmetic in one run of `program`."""
     total = 0.0
     for op in program.ops:
-        if "body" in op.params:
-            inner = [op.params["body"]]
-        else:
-            inner = [flatten(body)[0] for body in bodies(op.params)]
+        flattened = (flatten(body)[0] for body in bodies(op.params))
+        inner = [op.params["body"]] if "body" in op.params else flattened
         repeats = op.params.get("length", _ASSUMED_LOOP_LENGTH if op.name == "while" else 1)
         largest = max(map(program.size, op.outputs), default=1)
         total += largest + repeats * sum(map(operations, inner))

@@ -102,15 +102,11 @@ def _stages(row: Program, size: int, tables: int) -> tuple[Program, Program, Pro
     by_row = row.downstream(row.inputs[size + tables :])
     inner = row.downstream(row.inputs[:size]) & by_row
     read = [slot for op in row.ops if op.outputs[0] in inner for slot in op.inputs] + [*row.outputs]
-    needed = [
-        slot for slot in dict.fromkeys(read) if slot not in inner and slot not in row.literals
-    ]
+    needed = [s for s in dict.fromkeys(read) if s not in inner and s not in row.literals]
     fixed, per_step = [s for s in needed if s in by_row], [s for s in needed if s not in by_row]
-    return (
-        row.section(row.inputs[size:], fixed),
-        row.section(row.inputs[: size + tables], per_step),
-        row.section([*per_step, *fixed], row.outputs),
-    )
+    once = row.section(row.inputs[size:], fixed)
+    per_point = row.section(row.inputs[: size + tables], per_step)
+    return once, per_point, row.section([*per_step, *fixed], row.outputs)
 
 
 def _joint_sum(arrays: list[jax.Array]) -> list[jax.Array]:

@@ -104,12 +104,9 @@ class BlockObjective(Objective):
 
     def sample(self, count: int, rng: np.random.Generator) -> Self:
         part = copy(self)
-        part.use_feed(self.feed.sample(count, rng))
+        part.feed = self.feed.sample(count, rng)
+        part.rows, part.cost = part.feed.count, self.cost * part.feed.count / self.rows
         return part
-
-    def use_feed(self, feed: Feed) -> None:
-        """Go over the rows of `feed` from now on."""
-        self.feed, self.rows, self.cost = feed, feed.count, self.cost * feed.count / self.rows
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
         for block in self.feed.blocks():

@@ -71,12 +71,12 @@ class Objective(ABC):
         side = 0 if kind in (Kind.GRADIENT, Kind.SLOPE) else size
         width = 1 + size + side * side
         sums = self.sums(kind, x, datasets, basis, self.absorbs_zeros)[:, :width]
-        if not self.absorbs_zeros and np.isnan(sums).any():
-            # Take the sums again wherever only the derivatives are NaN.
-            if (at := np.flatnonzero(np.isfinite(sums[:, 0]) & np.isnan(sums).any(1))).size:
-                along = None if basis is None else basis[at]
-                sums[at] = self.sums(kind, x[at], datasets[at], along, True)[:, :width]
-                self.absorbs_zeros = at.size == count and bool(np.isfinite(sums).all())
+        has_nan = not self.absorbs_zeros and np.isnan(sums).any()
+        # Take the sums again wherever only the derivatives are NaN.
+        if has_nan and (at := np.flatnonzero(np.isfinite(sums[:, 0]) & np.isnan(sums).any(1))).size:
+            along = None if basis is None else basis[at]
+            sums[at] = self.sums(kind, x[at], datasets[at], along, True)[:, :width]
+            self.absorbs_zeros = at.size == count and bool(np.isfinite(sums).all())
         matrix = sums[:, 1 + size :].reshape(count, side, side)
         matrix = (matrix + matrix.swapaxes(1, 2)) * (-0.5 if kind == Kind.HESSIAN else 0.5)
         return Point(x, sums[:, 0], sums[:, 1 : 1 + size], matrix)

@@ -7,7 +7,7 @@ give the gradient g and Hessian H in c, and `chain` takes those to the parameter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -60,9 +60,10 @@ class PredictorObjective(BlockObjective):
         except InputError:  # a rule that calls out of JAX, which the blocks can difference
             raise TooLarge from None
 
-    def use_feed(self, feed: Feed) -> None:
-        super().use_feed(feed)
-        self._passes = {}  # they go over the old feed
+    def sample(self, count: int, rng: np.random.Generator) -> Self:
+        part = super().sample(count, rng)
+        part._passes = {}  # ours go over all the rows
+        return part
 
     def score_blocks(self, x: np.ndarray) -> Iterator[Scores]:
         """Left as slopes times the user's own matrices, where every design is one of those."""

@@ -64,9 +64,8 @@ def _by_products(plan: Pass, lanes: Lanes) -> Derivatives:
     rows, ones, spans = plan.size, jnp.ones(plan.size), channels.spans
     designs = [(ones if i is None else 1.0 * columns[i]).reshape(rows, -1) for i in plan.matrices]
     crossings = pairs(len(designs))
-    products = [
-        (designs[i][..., None] * designs[j][:, None]).reshape(rows, -1) for i, j in crossings
-    ]
+    outer = (designs[i][:, :, None] * designs[j][:, None] for i, j in crossings)
+    products = [product.reshape(rows, -1) for product in outer]
     chain = partial(chain_rule, channels, share=1.0, tables=tables)
 
     def derivatives(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -12,10 +12,9 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from mlejax.trace.program import Op, Program
-from mlejax.trace.row_rules import ELEMENTWISE
+from mlejax.trace.row_rules import ELEMENTWISE, RESHAPING
 from mlejax.trace.rows import RowForm
 
-_RESHAPING = ("broadcast_in_dim", "reshape", "squeeze")
 _FEW = 32  # numbers in a row input that is worth computing beside the rows
 
 
@@ -124,7 +123,7 @@ def with_earliest_inputs(form: RowForm) -> RowForm:
     def origins(slots: Iterable[int]) -> list[int]:
         wanted = set(slots)
         for op in reversed(before_rows.ops):
-            slot, is_arithmetic = op.outputs[0], op.name in ELEMENTWISE or op.name in _RESHAPING
+            slot, is_arithmetic = op.outputs[0], op.name in ELEMENTWISE or op.name in RESHAPING
             if slot in wanted and is_arithmetic and size(slot) <= _FEW and slot not in coefficients:
                 wanted = wanted.union(op.inputs) - {slot}
         return sorted(wanted - before_rows.literals.keys())
@@ -135,10 +134,7 @@ def with_earliest_inputs(form: RowForm) -> RowForm:
     if sum(map(size, moving.intersection(earliest))) > sum(map(size, own)):
         earliest = sorted({*origins(set(row_inputs) - moving), *own})
     joined = replace(row, ops=before_rows.ops + row.ops)
+    row = joined.section([*earliest, *form.column_slots], row.outputs)
     scalars = before_rows.outputs[form.row_inputs :]
-    return replace(
-        form,
-        before_rows=before_rows.section(before_rows.inputs, [*earliest, *scalars]),
-        row=joined.section([*earliest, *form.column_slots], row.outputs),
-        row_inputs=len(earliest),
-    )
+    before_rows = before_rows.section(before_rows.inputs, [*earliest, *scalars])
+    return replace(form, before_rows=before_rows, row=row, row_inputs=len(earliest))

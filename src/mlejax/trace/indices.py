@@ -12,8 +12,8 @@ from mlejax.arrays import Array, Shape
 from mlejax.trace import jax_internals
 from mlejax.trace.jax_internals import Params, wraps_negatives
 from mlejax.trace.program import Op, Program, Scalar, edit_everywhere
+from mlejax.trace.row_rules import RECASTING
 
-_REARRANGING = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
 _LOOKUPS = ("gather", "dynamic_slice", "own_row_lookup", "scatter-add", "scatter")
 
 
@@ -120,7 +120,7 @@ def _components(program: Program, op: Op) -> list[tuple[int, int]]:
 def origin_of(program: Program, slot: int) -> tuple[int, float]:
     offset = 0.0
     while op := program.producers.get(slot):
-        if op.name in _REARRANGING:
+        if op.name in RECASTING:
             slot = op.inputs[0]
         elif wraps_negatives(op, program.producers, program.literals):
             slot = op.inputs[1]

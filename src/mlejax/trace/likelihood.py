@@ -15,6 +15,7 @@ from mlejax.trace.jax_internals import CUSTOM_RULES, called_jaxpr, calls_user_co
 from mlejax.trace.mistakes import Mean, mean_in
 from mlejax.trace.narrow import with_narrow_comparisons
 from mlejax.trace.program import Program
+from mlejax.trace.row_rules import RESHAPING
 from mlejax.trace.rows import NoProof, RowForm, prove_rows
 from mlejax.trace.substitutes import with_substitutes
 from mlejax.trace.switches import has_switches
@@ -27,9 +28,7 @@ _NO_SHAPE_DERIVATIVES = {
     "igammac": ("gammaincc", 1),
     "regularized_incomplete_beta": ("betainc", 2),
 }
-_MOVING_ONLY = frozenset(
-    "broadcast_in_dim concatenate gather reshape slice squeeze transpose".split()  # noqa: SIM905
-)
+_MOVING_ONLY = (*RESHAPING, "concatenate", "gather", "slice", "transpose")
 
 
 @dataclass(frozen=True, eq=False)

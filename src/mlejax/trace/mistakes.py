@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mlejax.trace.program import Op, Program
+from mlejax.trace.row_rules import RECASTING
 
-_KEEPS_VALUES = frozenset(
-    ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "stop_gradient")
-)
+_KEEPS_VALUES = frozenset((*RECASTING, "copy", "stop_gradient"))
 _LINEAR = _KEEPS_VALUES | {"add", "sub", "neg", "reduce_sum", "select_n", "concatenate", "slice"}
 _FEWEST_TELLING = 30  # rows; a smaller count is as likely to be some other constant
 _LARGE = 10  # a multiplier that may stand for a count, such as the size of a population

@@ -20,9 +20,8 @@ def outcomes(program: Program, labels: tuple[str, ...], effects: tuple[str, ...]
     """`labels` are those of the program's first arrays. `effects` among them act as parameters."""
     given = dict(zip(program.inputs[1:], labels, strict=False))
     moving = program.downstream([program.inputs[0], *(s for s in given if given[s] in effects)])
-    reads = defaultdict(
-        frozenset[str], {s: frozenset([k]) for s, k in given.items() if k not in effects}
-    )
+    observed = {slot: frozenset([label]) for slot, label in given.items() if label not in effects}
+    reads = defaultdict(frozenset[str], observed)
     readers: defaultdict[int, list[Op]] = defaultdict(list)
     in_terms = set(program.outputs)  # the values that enter the likelihood linearly
     for op in reversed(program.ops):

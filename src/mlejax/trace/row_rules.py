@@ -28,7 +28,10 @@ ELEMENTWISE = frozenset(
     acospi asinpi atan2pi atanpi bitcast_convert_type cospi fmuladd le_to lt_to one_minus_square
     polynomial sinpi tanpi""".split()  # noqa: SIM905
 )
-REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or")
+RESHAPING = ("broadcast_in_dim", "reshape", "squeeze")
+RECASTING = (*RESHAPING, "convert_element_type")  # the same values in another shape or type
+_REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or")
+_CUMULATIVE = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 
 
 def one_row(shape: Sequence[int], axis: int) -> Shape:
@@ -128,10 +131,9 @@ def _gather(op: Op, shapes: list[Shape], out: Shape, axis: int) -> RowAxes:
     return [source, None], {"slice_sizes": one_row(sizes, source)}
 
 
-_CUMULATIVE = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 RULES: dict[str, Rule] = {
     **dict.fromkeys((*ELEMENTWISE, "elementwise"), _elementwise),
-    **dict.fromkeys((*REDUCTIONS, "argmax", "argmin"), partial(_dropping, "axes")),
+    **dict.fromkeys((*_REDUCTIONS, "argmax", "argmin"), partial(_dropping, "axes")),
     **dict.fromkeys((*_CUMULATIVE, "split"), partial(_along, "axis")),
     **dict.fromkeys(("concatenate", "sort"), partial(_along, "dimension")),
     "broadcast_in_dim": _broadcast,

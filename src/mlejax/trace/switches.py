@@ -6,13 +6,13 @@ import numpy as np
 
 from mlejax.trace.jax_internals import CUSTOM_RULES, bodies, called_jaxpr, function_name, is_library
 from mlejax.trace.program import Op, Program, flatten
+from mlejax.trace.row_rules import RECASTING
 
 _SWITCHES = frozenset(
     """abs argmax argmin ceil clamp cummax cummin floor ge gt le lt max min reduce_max reduce_min
     rem round sign sort top_k""".split()  # noqa: SIM905
 )
-_RESHAPING = ("broadcast_in_dim", "convert_element_type", "reshape", "squeeze")
-_KEEPS_INFINITY = (*_RESHAPING, "add", "mul", "neg", "reduce_sum", "sub")
+_KEEPS_INFINITY = (*RECASTING, "add", "mul", "neg", "reduce_sum", "sub")
 
 
 def has_switches(program: Program) -> bool:
@@ -43,7 +43,7 @@ def _guards(program: Program) -> set[int]:
             must_be_finite.update(op.inputs)
         elif op.name == "select_n":
             condition, *branches = op.inputs
-            constants = (program.literal_behind(slot, _RESHAPING) for slot in branches)
+            constants = (program.literal_behind(slot, RECASTING) for slot in branches)
             usable = [i for i, value in enumerate(constants) if value is None or np.isfinite(value)]
             if len(usable) == 1:
                 must_be_finite.add(branches[usable[0]])
@@ -58,6 +58,6 @@ def _implied(program: Program, slot: int, outcome: bool) -> Iterable[int]:
     if op is None or any(program.types[s].dtype != np.bool_ for s in (slot, *op.inputs)):
         return
     joining = ("and", "reduce_and") if outcome else ("or", "reduce_or")
-    if op.name in (*_RESHAPING, "not", *joining):
+    if op.name in (*RECASTING, "not", *joining):
         for operand in op.inputs:
             yield from _implied(program, operand, outcome != (op.name == "not"))

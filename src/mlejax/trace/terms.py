@@ -167,11 +167,8 @@ def _share_data(parts: Program, observed: list[int]) -> bool:
 
 def _refuse_faulty_total(captured: Capture, piece: _Piece, shape: tuple[int, ...]) -> None:
     count, is_square = math.prod(shape), len(shape) == 2 and shape[0] == shape[1] > 1
-    if (
-        is_square
-        and all(a.shape != shape for a in captured.arrays)
-        and _columns(captured, shape[0])
-    ):
+    is_stray = is_square and all(array.shape != shape for array in captured.arrays)
+    if is_stray and _columns(captured, shape[0]):
         raise _stray_shape(captured, shape)
     if _is_mean(captured, piece, count):
         raise mean_refusal(count)
