@@ -105,7 +105,6 @@ def traced_derivatives(
     `width` is the size of the summand's largest array, which limits the directions in flight.
     `lanes` gives the arguments' batch axes, if there is a batch.
     """
-
     at_once = max(1, _TANGENT_ELEMENTS // max(width, 1))
 
     def trace(mode: str, kind: Kind = kind) -> Jaxpr:

@@ -31,8 +31,8 @@ _BINARY = {
 }
 _REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul"}
 _REDUCTIONS |= {f"reduce_{name}": name for name in ("max", "min", "and", "or")}
-# An operation and a last or first operand with which its result is its first operand.
-_KEEPING_LAST, _KEEPING_FIRST = (("sub", 0), ("div", 1)), (("neg", 0), ("div", 0))
+_NEUTRAL_LAST = (("sub", 0), ("div", 1))  # x - 0 and x / 1 are x
+_ABSORBING_FIRST = (("neg", 0), ("div", 0))  # -0 and 0 / x are 0
 Slots = np.ndarray | int  # one for each element of an array, or one for the whole of a table
 AxisPair = tuple[Sequence[int], Sequence[int]]  # of the left and the right operand
 
@@ -177,7 +177,7 @@ class _Graph(Builder):
             if name == "mul" and 0 in values:
                 return self.number(0, dtype)
             op, slots = Op(name, _BINARY[name], {}, (), ()), sorted(slots)
-        elif (name, values[-1]) in _KEEPING_LAST or (name, values[0]) in _KEEPING_FIRST:
+        elif (name, values[-1]) in _NEUTRAL_LAST or (name, values[0]) in _ABSORBING_FIRST:
             return a
         elif name == "select_n" and (values[0] is not None or len(set(slots[1:])) == 1):
             return slots[1 + int(values[0] or 0)]

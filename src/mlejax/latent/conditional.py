@@ -122,7 +122,8 @@ def units_of(conditional: Conditional, dataset: Dataset, units: Grouping) -> Obs
         lengths = np.minimum(2 ** np.ceil(np.log2(lengths)).astype(int), lengths.max())
     buckets = {int(length): np.flatnonzero(lengths == length) for length in np.unique(lengths)}
     firsts = (dataset.take(units.rows_of(own[:1], length)[0]) for length, own in buckets.items())
-    traces, back = tuple(map(conditional.trace, firsts)), np.argsort(np.hstack([*buckets.values()]))
+    traces = tuple(map(conditional.trace, firsts))
+    back = np.argsort(np.concatenate(list(buckets.values())))
 
     def reading(dataset: Dataset, is_strict: bool) -> Evaluate:
         used = [t._replace(likelihood=t.likelihood.strict()) if is_strict else t for t in traces]

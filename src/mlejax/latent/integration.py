@@ -147,8 +147,8 @@ def integration_of(
         observations = rows_of(conditional, trace, order)
         if order is not None:
             repeats = None if repeats is None else repeats[order]
-            ordered = (Grouping(f.grouping.codes[order], f.grouping.count) for f in factors)
-            factors = list(map(Factor, ordered, [factor.effects for factor in factors]))
+            ordered = [Grouping(f.grouping.codes[order], f.grouping.count) for f in factors]
+            factors = [replace(f, grouping=own) for f, own in zip(factors, ordered, strict=True)]
     return Integration(
         tracer, conditional, observations, groupings, factors, coefficients, terms, weights, repeats
     )
