@@ -54,8 +54,7 @@ def _settle(case: Case, i: np.ndarray, found: Roughness) -> None:
     """Reach the maximum without derivatives, and see what is still rough there."""
     problems = case.problems[i]
     evaluations = _EVOLUTION_WORK / (problems.objective.cost + _OVERHEAD)
-    rng = np.random.default_rng(case.context.seed)
-    best = evolve(problems, case.point.x[i], case.point.value[i], found.reach, evaluations, rng)
+    best = evolve(problems, take(case.point, i), found.reach, evaluations, case.context.seed)
     put(case.point, i, problems.at(best.x))
     found = roughness(problems, take(case.solution, i), np.ones(len(i), bool))
     _close_poles(case, i, found.edge, found.gap, found.edge != 0)

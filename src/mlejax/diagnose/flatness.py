@@ -10,7 +10,7 @@ import numpy as np
 
 from mlejax.diagnose.case import Case
 from mlejax.diagnose.scans import Scan, scan_profiles
-from mlejax.diagnose.suspects import suspects, weakly_pressed
+from mlejax.diagnose.suspects import suspects
 from mlejax.diagnose.verdict import Cause
 from mlejax.solve import tolerances as tols
 from mlejax.solve.certificate import own_scale
@@ -34,14 +34,13 @@ def probe_flatness(case: Case) -> None:
     rough = case.held.copy()
     _hold_until_regular(case)
     on_bound = ~case.certificate.free & ~case.problems.held & ~case.held
-    suspected = (case.held & ~rough) | weakly_pressed(case.point, on_bound)
-    if not (i := np.flatnonzero(case.is_open & suspected.any(1))).size:
+    # On a bound, a slope may be too slight to show that the coordinate belongs there.
+    is_weak = np.abs(case.point.gradient) <= tols.WEAK_SLOPE * own_scale(case.point)
+    suspected = ((case.held & ~rough) | (on_bound & is_weak)) & case.is_open[:, None]
+    if not suspected.any():
         return
-    given = case.problems[i].holding(rough[i]), take(case.solution, i)
-    details = take(case.certificate, i).covariance, case.start[i], suspected[i]
-    down, up = (scan_profiles(*given, *details, side) for side in (-1, 1))
-    row, j = np.nonzero(suspected[i])
-    owner = i[row]
+    down, up = (scan_profiles(case, suspected, rough, side) for side in (-1, 1))
+    owner, j = np.nonzero(suspected)
     profile = _profile(case, owner, j, down, up)
     _resume_from_rises(case, owner, down, up)
     _release_identified(case, owner, j, profile.is_identified)

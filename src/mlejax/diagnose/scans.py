@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlejax.diagnose.case import Case
 from mlejax.diagnose.roughness import rounding_noise
 from mlejax.objective.interface import Point
 from mlejax.solve import tolerances as tols
 from mlejax.solve.charts import chart, moved
 from mlejax.solve.newton import newton
-from mlejax.solve.problem import Batch, Settings, Solution, put, take
+from mlejax.solve.problem import Batch, Settings, put, take
 from mlejax.solve.quadratic import diagonal
 
 _SETTINGS = Settings(tols.CONVERGED, max_iter=40, polish=False)  # for each grid point
@@ -41,24 +42,13 @@ class _Route(NamedTuple):
     direction: np.ndarray  # along the chart, with the others following to first order
     advances: np.ndarray  # from each grid point to the next, padded with NaN
     travel: np.ndarray  # 1 if the solver was going this way, -1 if it came from there, else 0
+    may_solve: np.ndarray  # for the others at each grid point
 
 
-def scan_profiles(
-    problems: Batch,
-    solution: Solution,
-    covariance: np.ndarray,
-    start: np.ndarray,
-    suspected: np.ndarray,
-    side: float,
-) -> Scan:
-    """One scan for each true entry of `suspected`, in the order of `np.nonzero`.
-
-    `covariance` is that of the other coordinates, given the suspects.
-    """
-    i = np.nonzero(suspected)[0]
-    route = _route(problems, solution, covariance, start, suspected, side)
-    base, lines = take(solution.point, i), problems[i].holding(route.is_held)
-    may_solve = suspected.sum(1)[i] <= _MOST_TO_SOLVE
+def scan_profiles(case: Case, suspected: np.ndarray, rough: np.ndarray, side: float) -> Scan:
+    """A scan for each `suspected` coordinate, in the order of `np.nonzero`, with `rough` held."""
+    i, route = np.nonzero(suspected)[0], _route(case, suspected, side)
+    base, lines = take(case.point, i), case.problems[i].holding(rough[i] | route.is_held)
 
     falls, starts_level, is_gradual = np.zeros((3, len(i)), bool)
     scan = Scan(falls, starts_level, is_gradual, np.zeros(len(i)), base.x.copy(), base.x.copy())
@@ -67,36 +57,28 @@ def scan_profiles(
         if not (k := k[np.isfinite(advance[k])]).size:
             break
         here, top = take(route, k), base.value[k]
-        step = here.direction * advance[k, None]
-        point = _profile_after(lines[k], scan.level[k], step, here.is_own, top, may_solve[k])
+        point = _profile_after(lines[k], here, scan.level[k], advance[k], top)
         higher, goes_on = _updated(take(scan, k), lines[k], here, point, top, number == 0)
         put(scan, k, higher)
         k = k[goes_on]
     return scan
 
 
-def _route(
-    problems: Batch,
-    solution: Solution,
-    covariance: np.ndarray,
-    start: np.ndarray,
-    suspected: np.ndarray,
-    side: float,
-) -> _Route:
+def _route(case: Case, suspected: np.ndarray, side: float) -> _Route:
     i, j = np.nonzero(suspected)
-    base, rows = take(solution.point, i), np.arange(len(i))
+    base, rows = take(case.point, i), np.arange(len(i))
     is_own = np.arange(suspected.shape[1]) == j[:, None]
-    path = chart(base.x, problems.lower, problems.upper, True)
+    path = chart(base.x, case.problems.lower, case.problems.upper, True)
     is_curved, own = path.is_curved[rows, j], base.x[rows, j]
-    travel = side * np.sign(own - start[i, j])
+    travel = side * np.sign(own - case.start[i, j])
     is_outward = np.where(is_curved, travel > 0, side * own > 0)
-    margins = path.below[rows, j] * path.above[rows, j]
-    grids = side * _grids(solution, i, j, is_curved, is_outward, travel != 0, margins)
+    grids = side * _grids(case, i, j, is_outward, travel != 0)
     # On the way back, suspects that run off together must not make up for each other.
     is_held = is_own | (suspected[i] & ~(is_outward | is_curved)[:, None])
-    pull = -(covariance[i] @ base.information[rows, :, j, None])[..., 0]
+    pull = -(case.certificate.covariance[i] @ base.information[rows, :, j, None])[..., 0]
     direction = np.where(is_own, 1.0, pull * path.rate[rows, j, None] / path.rate)
-    return _Route(is_own, is_held, direction, np.diff(grids, prepend=0.0), travel)
+    may_solve = suspected.sum(1)[i] <= _MOST_TO_SOLVE
+    return _Route(is_own, is_held, direction, np.diff(grids, prepend=0.0), travel, may_solve)
 
 
 def _updated(
@@ -124,18 +106,12 @@ def _updated(
 
 
 def _grids(
-    solution: Solution,
-    i: np.ndarray,
-    j: np.ndarray,
-    is_curved: np.ndarray,
-    is_outward: np.ndarray,
-    has_moved: np.ndarray,
-    margins: np.ndarray,
+    case: Case, i: np.ndarray, j: np.ndarray, is_outward: np.ndarray, has_moved: np.ndarray
 ) -> np.ndarray:
     """Each scan's distances from the base, padded with NaN."""
-    size = np.abs(solution.point.x[i, j])
-    own, sharpest = np.abs(diagonal(solution.point.information))[i, j], solution.sharpest[i, j]
-    on_bound = ~(margins > 0)
+    path = chart(case.point.x[i, j], case.problems.lower[j], case.problems.upper[j], True)
+    size, on_bound = np.abs(case.point.x[i, j]), ~(path.below * path.above > 0)
+    own, sharpest = np.abs(diagonal(case.point.information))[i, j], case.solution.sharpest[i, j]
     curvature = np.where(on_bound & (own > tols.VANISHED * sharpest), own, sharpest)
     width = 1 / np.sqrt(np.where(curvature > 0, curvature, 1.0))
     # A coordinate that began on a plateau has a huge width, which says nothing.
@@ -145,27 +121,21 @@ def _grids(
     grids[:, : len(_OUTWARD)] = _OUTWARD
     grids[is_far & ~is_outward, : len(_TO_ZERO)] = _TO_ZERO
     grids *= np.where(is_far, size, width)[:, None]
-    grids[is_curved] = _CURVED
-    grids[is_outward & has_moved & (is_far | is_curved), _SHORT:] = np.nan
+    grids[path.is_curved] = _CURVED
+    grids[is_outward & has_moved & (is_far | path.is_curved), _SHORT:] = np.nan
     return grids
 
 
 def _profile_after(
-    lines: Batch,
-    x: np.ndarray,
-    step: np.ndarray,
-    is_own: np.ndarray,
-    top: np.ndarray,
-    may_solve: np.ndarray,
+    lines: Batch, route: _Route, x: np.ndarray, advance: np.ndarray, top: np.ndarray
 ) -> Point:
-    """The profile after `step`, found only as exactly as a comparison with `top` needs."""
-    path = chart(x, lines.lower, lines.upper, True)
-    target = moved(x, path, step)
+    """The profile `advance` past `x`, found only as exactly as a comparison with `top` needs."""
+    target = moved(x, chart(x, lines.lower, lines.upper, True), route.direction * advance[:, None])
     point = lines.at(target)
     if (k := np.flatnonzero(top - point.value > tols.FALL)).size:
-        alone = lines[k].at(np.where(is_own[k], target[k], x[k]))
+        alone = lines[k].at(np.where(route.is_own[k], target[k], x[k]))
         is_better = alone.value > point.value[k]
         put(point, k[is_better], take(alone, is_better))
-    if (k := np.flatnonzero((top - point.value > tols.LEVEL) & may_solve)).size:
+    if (k := np.flatnonzero((top - point.value > tols.LEVEL) & route.may_solve)).size:
         put(point, k, newton(lines[k], take(point, k), _SETTINGS, enough=top[k]).point)
     return point

@@ -1,8 +1,10 @@
 """Where to put further starts, knowing nothing about the model but one fit of it."""
 
 import numpy as np
+from numpy.random import Generator
 
-from mlejax.diagnose.verdict import Cause, Context, Verdict
+from mlejax.diagnose.verdict import Cause, Verdict
+from mlejax.parameters.layout import Layout
 from mlejax.solve.charts import chart, moved
 from mlejax.solve.problem import Batch
 from mlejax.solve.quadratic import diagonal
@@ -13,12 +15,7 @@ _JITTER = 1e-12  # lets a singular correlation matrix be factorised
 
 
 def scatter(
-    problems: Batch,
-    verdict: Verdict,
-    start: np.ndarray,
-    context: Context,
-    count: int,
-    rng: np.random.Generator,
+    problems: Batch, verdict: Verdict, start: np.ndarray, layout: Layout, count: int, rng: Generator
 ) -> np.ndarray:
     """`count` starts, of three sorts in turn.
 
@@ -30,7 +27,7 @@ def scatter(
     draws = rng.standard_normal((count, size))
     draws[1::2] = -draws[: count - count % 2 : 2]
     spread = np.sqrt(diagonal(verdict.covariance)[0] * problems.objective.rows)
-    has_error = (verdict.causes[0, context.layout.value_of_coordinate] == Cause.NONE) & (spread > 0)
+    has_error = (verdict.causes[0, layout.value_of_coordinate] == Cause.NONE) & (spread > 0)
     has_error &= verdict.is_maximum[0]
 
     sort = number % 3 if has_error.any() else np.zeros_like(number)
@@ -61,7 +58,7 @@ def _correlated(covariance: np.ndarray, draws: np.ndarray) -> np.ndarray:
         return draws
 
 
-def _donors(problems: Batch, has_error: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _donors(problems: Batch, has_error: np.ndarray, rng: Generator) -> np.ndarray:
     """For each coordinate, one that `has_error` and the same bounds, to copy from; or -1."""
     own = np.arange(len(has_error))
     lower, upper = problems.lower, problems.upper

@@ -47,10 +47,6 @@ class Rival(NamedTuple):
     value: float
 
 
-def affordable_starts(cost: float, size: int) -> int:
-    return int(_WORK / (_EVALUATIONS_PER_START * (cost + _OVERHEAD + 30 * size**3)))
-
-
 def search(
     problems: Batch, first: Verdict, start: np.ndarray, context: Context, count: int | None
 ) -> tuple[Verdict, list[Rival]]:
@@ -60,7 +56,7 @@ def search(
     """
     context = replace(context, settings=replace(context.settings, observe=None))
     rng = np.random.default_rng(context.seed)
-    draw = partial(scatter, problems, start=start, context=context, rng=rng)
+    draw = partial(scatter, problems, start=start, layout=context.layout, rng=rng)
     budget = count or _automatic_budget(problems, first, context, partial(draw, first))
     if not budget:
         return first, []
@@ -86,8 +82,8 @@ def _automatic_budget(
     problems: Batch, first: Verdict, context: Context, draw: Callable[..., np.ndarray]
 ) -> int:
     """How many more starts are worth their cost."""
-    is_maximum = first.is_maximum[0]
-    budget = affordable_starts(problems.objective.cost, problems.held.shape[1])
+    is_maximum, cost, size = first.is_maximum[0], problems.objective.cost, problems.held.shape[1]
+    budget = int(_WORK / (_EVALUATIONS_PER_START * (cost + _OVERHEAD + 30 * size**3)))
     budget *= 1 if is_maximum else 4
     is_final = first.worst[0] == Cause.RUNAWAY or (context.is_capped and not is_maximum)
     if budget < 3 or is_final or problems.held.all():

@@ -61,8 +61,3 @@ def _pivots(directions: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         pivot = np.nan_to_num(left[rows, j] / np.linalg.norm(left[rows, j], axis=1, keepdims=True))
         left = left - (left @ pivot[..., None]) * pivot[:, None]
     return chosen
-
-
-def weakly_pressed(point: Point, on_bound: np.ndarray) -> np.ndarray:
-    """Coordinates on a bound whose slope is too slight to show that they belong there."""
-    return on_bound & (np.abs(point.gradient) <= tols.WEAK_SLOPE * own_scale(point))

@@ -94,7 +94,5 @@ def blank_verdict(layout: Layout, point: Point, covariance: np.ndarray) -> Verdi
     count = len(point.x)
     causes, signs = np.zeros((2, count, len(layout.limits[0])), np.int8)
     iterations, redundant = np.zeros((2, count), int)
-    retreat = point.x.copy()
-    return Verdict(
-        point, covariance, iterations, np.zeros(count), causes, signs, redundant, retreat
-    )
+    decrement, retreat = np.zeros(count), point.x.copy()
+    return Verdict(point, covariance, iterations, decrement, causes, signs, redundant, retreat)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mlejax.objective.interface import Point
 from mlejax.solve import tolerances as tols
 from mlejax.solve.problem import Batch, put, take
 from mlejax.solve.quadratic import transposed
@@ -29,53 +30,31 @@ class _Gaussian(NamedTuple):
     sigma_path: np.ndarray  # the same, whitened, which sets the step size
 
 
-class _Rates(NamedTuple):
+class _Rates:
     """The strategy's constants for one number of coordinates."""
 
-    population: int
-    weights: np.ndarray  # of the better half
-    parents: float  # their effective number
-    sigma_path: float  # this and the next three are learning rates
-    path: float
-    rank_one: float
-    rank_mu: float
-    typical: float  # the length of a standard normal draw
+    def __init__(self, size: int) -> None:
+        self.population = population = 10 + 2 * size
+        weights = np.log(population / 2 + 0.5) - np.log(np.arange(1, population // 2 + 1))
+        self.weights = weights / weights.sum()  # of the better half
+        self.parents = parents = 1 / np.sum(self.weights**2)  # their effective number
+        # The learning rates, and the length of a standard normal draw.
+        self.sigma_path = (parents + 2) / (size + parents + 5)
+        self.path = (4 + parents / size) / (size + 4 + 2 * parents / size)
+        self.rank_one = 2 / ((size + 1.3) ** 2 + parents)
+        rank_mu = 2 * (parents - 2 + 1 / parents) / ((size + 2) ** 2 + parents)
+        self.rank_mu = min(1 - self.rank_one, rank_mu)
+        self.typical = np.sqrt(size) * (1 - 1 / (4 * size) + 1 / (21 * size**2))
 
 
-def _rates(size: int) -> _Rates:
-    population = 10 + 2 * size
-    weights = np.log(population / 2 + 0.5) - np.log(np.arange(1, population // 2 + 1))
-    weights /= weights.sum()
-    parents = 1 / np.sum(weights**2)
-    rank_one = 2 / ((size + 1.3) ** 2 + parents)
-    rank_mu = 2 * (parents - 2 + 1 / parents) / ((size + 2) ** 2 + parents)
-    return _Rates(
-        population,
-        weights,
-        parents,
-        sigma_path=(parents + 2) / (size + parents + 5),
-        path=(4 + parents / size) / (size + 4 + 2 * parents / size),
-        rank_one=rank_one,
-        rank_mu=min(1 - rank_one, rank_mu),
-        typical=np.sqrt(size) * (1 - 1 / (4 * size) + 1 / (21 * size**2)),
-    )
-
-
-def evolve(
-    problems: Batch,
-    x: np.ndarray,
-    value: np.ndarray,
-    spread: np.ndarray,
-    evaluations: float,
-    rng: np.random.Generator,
-) -> Best:
-    """Search around `x`, at first within about `spread`, using at most `evaluations` each."""
-    count, size = x.shape
-    rates, spread = _rates(size), np.where(problems.held, 0.0, spread)
-    best = Best(x.copy(), value.copy(), np.zeros(count, bool))
+def evolve(problems: Batch, start: Point, spread: np.ndarray, budget: float, seed: int) -> Best:
+    """Search around `start`, at first within about `spread`, with `budget` evaluations each."""
+    (count, size), rng = start.x.shape, np.random.default_rng(seed)
+    rates, spread = _Rates(size), np.where(problems.held, 0.0, spread)
+    best = Best(start.x.copy(), start.value.copy(), np.zeros(count, bool))
     identity = np.tile(np.eye(size), (count, 1, 1))
-    gaussians = _Gaussian(x.copy(), np.ones(count), identity, *np.zeros((2, count, size)))
-    for _ in range(int(min(evaluations / rates.population, 300 + 80 * size))):
+    gaussians = _Gaussian(start.x.copy(), np.ones(count), identity, *np.zeros((2, count, size)))
+    for _ in range(int(min(budget / rates.population, 300 + 80 * size))):
         if not (i := np.flatnonzero(~best.is_settled)).size:
             break
         gaussian = take(gaussians, i)

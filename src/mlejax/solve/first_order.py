@@ -78,7 +78,7 @@ def lbfgs(problems: Batch, x: np.ndarray, settings: Settings) -> Approach:
         downhill, state = update(-point.gradient, state, point.x)
         direction = -np.asarray(downhill)
         slope = (direction * point.gradient).sum(1)
-        settings.report(space.x(point.x), point.value, np.full(len(x), np.nan), "lbfgs")
+        settings.report(space.x(point.x)[0], point.value[0], np.nan, "lbfgs")
         alive = alive[((slope > 0.1 * settings.tol) & (point.value < tols.RUNAWAY))[alive]]
         if not alive.size:
             break
@@ -124,14 +124,13 @@ def descend(
     """Run an optax `optimizer` on minus the log-likelihood per row, until it stops gaining."""
     space = Unconstrained.around(problems, x)
     point = space.at(np.zeros_like(x))
-    everyone = np.arange(len(x))
-    best = take(point, everyone)
+    best = take(point, np.arange(len(x)))
     update, window = _updater(optimizer, space, rows, point)
     y, record, idle = point.x, point.value.copy(), np.zeros(len(x), int)
     iterations, is_alive = np.zeros(len(x), int), np.isfinite(point.value)
     patience = 1 if minibatches is None else _MINIBATCH_PATIENCE
     least_gain = tols.LEAST_PROGRESS if minibatches is None else tols.LEAST_MINIBATCH_PROGRESS
-    settings.report(space.x(point.x), point.value, np.full(len(x), np.nan), "optax")
+    settings.report(space.x(point.x)[0], point.value[0], np.nan, "optax")
     for step in range(1, settings.max_iter + 1):
         if minibatches is not None:
             point = space.at(y, next(minibatches))
@@ -144,7 +143,7 @@ def descend(
             put(best, is_higher, take(point, is_higher))
             is_alive &= np.isfinite(point.value) & (point.value < tols.RUNAWAY)
         if is_check:
-            settings.report(space.x(point.x), point.value, np.full(len(x), np.nan), "optax", step)
+            settings.report(space.x(point.x)[0], point.value[0], np.nan, "optax", step)
             idle = np.where(best.value > record + least_gain, 0, idle + 1)
             record = best.value.copy()
             is_alive &= (idle < patience) | (step == settings.max_iter)

@@ -47,7 +47,7 @@ def newton_cg(
             unit = unit / np.sqrt(_row_norms(_product(space, point.x, unit), probes))
         product = _product(space, point.x, unit)
         step, decrement, is_solved = _newton_step(product, point.gradient[0], unit)
-        settings.report(space.x(point.x), point.value, np.array([decrement]), "newton-cg")
+        settings.report(space.x(point.x)[0], point.value[0], decrement, "newton-cg")
         tol = max(settings.tol, tols.CG_FLOOR * abs(point.value[0]))
         is_stationary = is_solved and 0 <= decrement < tol
         rising = _upward_direction(product, rng.standard_normal((size,))) if is_stationary else None

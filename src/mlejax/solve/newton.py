@@ -10,7 +10,6 @@ from mlejax.solve.charts import HostChart, chart, moved
 from mlejax.solve.problem import Batch, Ending, Settings, Solution, put, take
 from mlejax.solve.quadratic import Quadratic, diagonal, quadratic
 from mlejax.solve.steps import Trial, faint_gain, resolution, try_step
-from mlejax.solve.tolerances import RUNAWAY
 
 _TRIALS = 60  # of ever shorter steps from one point
 _STREAK = 3  # of steps that fall short, after which they are lengthened
@@ -57,25 +56,21 @@ def newton(
     """
     count, size = start.x.shape
     alive = np.flatnonzero(start.value > -np.inf)
-    result = Solution(
-        take(start, np.arange(count)),
-        np.full(count, Ending.NOT_FINITE),
-        np.zeros(count, int),
-        np.full(count, np.inf),
-        np.zeros((count, size)),
-    )
-    zeros = np.zeros((count, size))
+    # These arrays can be shared, because `take` copies each field.
+    zeros, none, infinite = np.zeros((count, size)), np.zeros(count, int), np.full(count, np.inf)
+    unstarted = Solution(start, np.full(count, Ending.NOT_FINITE), none, infinite, zeros)
+    result = take(unstarted, np.arange(count))
     state = _State(
         point=start,
-        radius=np.full(count, np.inf),
+        radius=infinite,
         scale=zeros,
         was_curved=zeros > 0,
         sharpest=zeros,
-        is_close=np.zeros(count, bool),
-        decrement=np.full(count, np.inf),
-        streak=np.zeros(count, int),
-        is_levelling=np.zeros(count, bool),
-        next_projection=np.zeros(count, int),
+        is_close=none > 0,
+        decrement=infinite,
+        streak=none,
+        is_levelling=none > 0,
+        next_projection=none,
     )
     state, problems = take(state, alive), problems[alive]
     for iteration in range(settings.max_iter + 1):
@@ -84,7 +79,7 @@ def newton(
         previous = state.decrement
         state, free, path, model = _local_model(problems, state)
         point, decrement = state.point, state.decrement
-        settings.report(point.x, point.value, decrement, problems.objective.method)
+        settings.report(point.x[0], point.value[0], decrement[0], problems.objective.method)
         has_slowed = decrement > tols.QUADRATIC_RATE * previous
         is_polished = (decrement < tols.POLISHED) | has_slowed | (not settings.polish)
         blur = resolution(point, free)
@@ -102,7 +97,7 @@ def newton(
             ending[((offset @ known.information[0]) * offset).sum(1) < 1] = Ending.KNOWN
         # A peak narrower than the spacing of float64 cannot be followed any further.
         ending[blur > tols.UNRESOLVED * (1 + np.abs(point.value))] = Ending.STALLED
-        ending[point.value > RUNAWAY] = Ending.RUNAWAY
+        ending[point.value > tols.RUNAWAY] = Ending.RUNAWAY
         if (ending < 0).any():
             stalled = _advance(problems, state, path, model, np.flatnonzero(ending < 0), iteration)
             ending[stalled] = Ending.STALLED
@@ -182,11 +177,10 @@ def _advance(
         took = trial.is_accepted & ~(is_levelling & trial.is_steeper)
         state.radius[own] = trial.radius
         if took.all():
-            _accept(problems, state, i, here, along, trial, iteration)
+            _accept(problems, state, i, trial, iteration)
             return np.concatenate([*stalled, i[:0]])
         if took.any():
-            taken = take(here, took), take(along, took), take(trial, took)
-            _accept(problems, state, i[took], *taken, iteration)
+            _accept(problems, state, i[took], take(trial, took), iteration)
         lost_in_noise[i] += trial.is_faint
         has_stalled = (trial.point.x == here.x).all(1) | (lost_in_noise[i] > 3) | is_levelling
         stalled.append(i[~took & has_stalled])
@@ -196,15 +190,8 @@ def _advance(
     return np.concatenate([*stalled, i])
 
 
-def _accept(
-    problems: Batch,
-    state: _State,
-    i: np.ndarray,
-    before: Point,
-    path: HostChart,
-    trial: Trial,
-    iteration: int,
-) -> None:
+def _accept(problems: Batch, state: _State, i: np.ndarray, trial: Trial, iteration: int) -> None:
+    before, path = trial.start, trial.path
     state.streak[i] = streak = (state.streak[i] + 1) * trial.falls_short
     is_running_off = (streak >= 2) & (np.abs(trial.step * path.is_curved) > tols.RUNNING_OFF).any(1)
     state.is_levelling[i] = trial.is_faint & (state.is_levelling[i] | is_running_off)
@@ -212,14 +199,13 @@ def _accept(
     state.is_close[i] = trial.is_newton & ~is_long.any(1)
     put(state.point, i, trial.point)
     if streak.max() >= _STREAK:
-        _extrapolate(problems, state, i, before, path, trial.step)
+        _extrapolate(problems, state, i, trial)
     _try_bounds(problems, state, i, path.bend * trial.step < -tols.RUNNING_OFF, iteration)
 
 
-def _extrapolate(
-    problems: Batch, state: _State, i: np.ndarray, before: Point, path: HostChart, step: np.ndarray
-) -> None:
+def _extrapolate(problems: Batch, state: _State, i: np.ndarray, taken: Trial) -> None:
     """A forward line search where Newton's steps keep falling short, as on an exponential."""
+    before, path, step = taken.start, taken.path, taken.step
 
     def slope_at(point: Point, k: np.ndarray) -> np.ndarray:
         rate = chart(point.x, problems.lower, problems.upper, path.is_curved[k]).rate

@@ -105,16 +105,11 @@ class Settings:
     observe: Callable[[np.ndarray, float, float, str, int | None], None] | None = None
 
     def report(
-        self,
-        x: np.ndarray,
-        value: np.ndarray,
-        decrement: np.ndarray,
-        method: str,
-        step: int | None = None,
+        self, x: np.ndarray, value: float, decrement: float, method: str, step: int | None = None
     ) -> None:
-        """Log the first problem's progress, at `step` of this method or else at its next."""
+        """Log one problem's progress, at `step` of this method or else at its next."""
         if self.observe:
-            self.observe(x[0], float(value[0]), float(decrement[0]), method, step)
+            self.observe(x, float(value), float(decrement), method, step)
 
 
 class Ending(IntEnum):

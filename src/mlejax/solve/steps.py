@@ -15,6 +15,8 @@ _SECULAR_STEPS = 20  # in the search for the shift that gives a step the radius 
 
 
 class Trial(NamedTuple):
+    start: Point
+    path: HostChart
     point: Point
     step: np.ndarray  # along the chart
     is_accepted: np.ndarray
@@ -69,6 +71,8 @@ def try_step(
         is_accepted = np.where(is_faint, is_credible, is_accepted)
     is_accepted &= (arrival.point.x != here.x).any(1)
     return Trial(
+        here,
+        path,
         arrival.point,
         model.step(plan.u),
         is_accepted,

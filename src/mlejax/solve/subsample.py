@@ -45,7 +45,7 @@ def steer(whole: Batch, sample: Batch, share: float, x: np.ndarray, settings: Se
         if point.value[0] == -np.inf:
             return failure
         exact = stationary(whole, point, 1.0)
-        settings.report(point.x, point.value, exact.model.decrement, "newton", steps)
+        settings.report(point.x[0], point.value[0], exact.model.decrement[0], "newton", steps)
         if not (_is_plain(exact, whole) and _is_like_sample(point.information[0], root)):
             return Steered(point, steps, None)
         step = exact.model.step(exact.model.newton)
@@ -104,7 +104,7 @@ def _gradient_steps(
             inverse = turn @ inverse @ turn.T + np.outer(step, step) / curvature
         step, before, best = inverse @ slope, slope, x
         x = x + root @ step
-        settings.report(point.x, np.array([np.nan]), np.array([slope @ step]), "gradient")
+        settings.report(point.x[0], np.nan, slope @ step, "gradient")
         if contraction * np.linalg.norm(step) < tols.NEAR_ENOUGH:
             return x, passes + 1
     return best, passes
