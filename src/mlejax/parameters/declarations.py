@@ -9,14 +9,7 @@ from numpy.typing import ArrayLike
 
 from mlejax.arrays import PyTree
 from mlejax.errors import InputError
-from mlejax.parameters.transforms import (
-    Correlation,
-    Covariance,
-    Interval,
-    Ordered,
-    Simplex,
-    Transform,
-)
+from mlejax.parameters import transforms
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +17,7 @@ class Declaration:
     """A parameter of known shape."""
 
     start: np.ndarray
-    transform: Transform
+    transform: transforms.Transform
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,31 +84,31 @@ def bounded(lower: ArrayLike, upper: ArrayLike, start: ArrayLike | None = None) 
         has_low, has_high = np.isfinite(low), np.isfinite(high)
         left = np.where(has_low, low, np.where(has_high, high - 2, 0.0))
         given = (left + np.where(has_high, high, np.where(has_low, low + 2, 0.0))) / 2
-    return Declaration(given.copy(), Interval(low.flatten(), high.flatten()))
+    return Declaration(given.copy(), transforms.Interval(low.flatten(), high.flatten()))
 
 
 def simplex(start: int | ArrayLike) -> Declaration:
     """Probabilities that sum to 1. `start` is their values, or how many there are."""
     values = _sized(start, "simplex", 1, lambda size: np.full(size, 1 / size))
-    return Declaration(values, Simplex(len(values)))
+    return Declaration(values, transforms.Simplex(len(values)))
 
 
 def ordered(start: int | ArrayLike) -> Declaration:
     """Increasing values, such as cut points. `start` is the values, or how many there are."""
     values = _sized(start, "ordered", 1, lambda size: np.arange(size) - (size - 1) / 2)
-    return Declaration(values, Ordered(len(values)))
+    return Declaration(values, transforms.Ordered(len(values)))
 
 
 def covariance(start: int | ArrayLike) -> Declaration:
     """A covariance matrix. `start` is the matrix, or its number of rows."""
     values = _sized(start, "covariance", 2, np.eye)
-    return Declaration(values, Covariance(len(values)))
+    return Declaration(values, transforms.Covariance(len(values)))
 
 
 def correlation(start: int | ArrayLike) -> Declaration:
     """A correlation matrix. `start` is the matrix, or its number of rows."""
     values = _sized(start, "correlation", 2, np.eye)
-    return Declaration(values, Correlation(len(values)))
+    return Declaration(values, transforms.Correlation(len(values)))
 
 
 def coefficients(argument: str, size: int | None = None, start: ArrayLike = 0.0) -> Coefficients:

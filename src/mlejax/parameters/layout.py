@@ -72,9 +72,8 @@ class Layout:
     def value_of_coordinate(self) -> np.ndarray:
         """For each working coordinate, the natural value that it chiefly sets."""
         leaves = self.leaves.values()
-        return np.concatenate(
-            [leaf.elements.start + leaf.transform.value_of_coordinate() for leaf in leaves]
-        )
+        parts = [leaf.elements.start + leaf.transform.value_of_coordinate() for leaf in leaves]
+        return np.concatenate(parts)
 
     @cached_property
     def own_coordinates(self) -> np.ndarray:
@@ -119,9 +118,8 @@ class Layout:
 
     @cached_property
     def _elements(self) -> dict[str, int]:
-        by_position = (
-            name for leaf in self.leaves.values() for name in replace(leaf, columns=None).names()
-        )
+        unnamed = (replace(leaf, columns=None) for leaf in self.leaves.values())
+        by_position = (name for leaf in unnamed for name in leaf.names())
         return {name: i for names in (by_position, self.names) for i, name in enumerate(names)}
 
     def arguments(self, x: jax.Array) -> dict[str, PyTree]:
@@ -146,14 +144,12 @@ class Layout:
         return map_parameters(value, self.declared)
 
     def picked(self, limits: np.ndarray, labels: Labels) -> dict[str, PyTree]:
-        """`limits`, which has the natural values on its last axis but one, by parameter or label."""
+        """`limits`, with the natural values on its last axis but one, by parameter or label."""
         by_name = self.nested(limits, axis=-2)
         if labels is None:
             return by_name
-        return {
-            k: by_name[k] if k in by_name else limits[..., self.select(k), :]
-            for k in listed(labels)
-        }
+        keys = listed(labels)
+        return {k: by_name[k] if k in by_name else limits[..., self.select(k), :] for k in keys}
 
     def natural(self, x: np.ndarray) -> np.ndarray:
         if self.is_plain:

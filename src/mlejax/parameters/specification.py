@@ -39,28 +39,20 @@ def specify(function: Function, declared: dict[str, PyTree]) -> Specification:
             f"The decorator declares {name!r}, but the function has no such argument."
             f"{suggestion(name, arguments)} Its arguments are {listing(list(arguments))}."
         )
-    data = {
-        name: required and name != MASK
-        for name, required in arguments.items()
-        if name not in declared
-    }
+    data = {k: required and k != MASK for k, required in arguments.items() if k not in declared}
     for label, given in parameters.items():
-        _check_declaration(label, given, data)
+        if isinstance(given, Random):
+            raise InputError(
+                f"{label!r} is a random effect inside another parameter. Make it its own argument."
+            )
+        if isinstance(given, Coefficients) and given.argument not in data:
+            raise InputError(
+                f"{label!r} is declared as coefficients of {given.argument!r}, which is not a data "
+                f"argument of the function.{suggestion(given.argument, data)}"
+            )
+        if not isinstance(given, Coefficients | Declaration):
+            numbers(given, f"The declaration of {label!r}")
     return Specification(function, estimated, data, random)
-
-
-def _check_declaration(label: str, given: PyTree, data: Mapping[str, bool]) -> None:
-    if isinstance(given, Random):
-        raise InputError(
-            f"{label!r} is a random effect inside another parameter. Make it its own argument."
-        )
-    if isinstance(given, Coefficients) and given.argument not in data:
-        raise InputError(
-            f"{label!r} is declared as coefficients of {given.argument!r}, which is not a data "
-            f"argument of the function.{suggestion(given.argument, data)}"
-        )
-    if not isinstance(given, Coefficients | Declaration):
-        numbers(given, f"The declaration of {label!r}")
 
 
 def named_arguments(function: Function) -> dict[str, bool]:

@@ -27,6 +27,7 @@ class Transform(Protocol):
 
     def value_of_coordinate(self) -> np.ndarray:
         """For each coordinate, the flattened value that is named when it is at fault."""
+        return np.arange(len(self.box()[0]))
 
     def natural(self, x: Values, xp: ModuleType) -> Values:
         """Flattened values from coordinates."""
@@ -36,7 +37,7 @@ class Transform(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Interval:
+class Interval(Transform):
     lower: np.ndarray
     upper: np.ndarray
     requirement = "lie within its bounds"
@@ -46,9 +47,6 @@ class Interval:
 
     limits = box
 
-    def value_of_coordinate(self) -> np.ndarray:
-        return np.arange(self.lower.size)
-
     def natural(self, x: Values, xp: ModuleType) -> Values:
         return x
 
@@ -57,7 +55,7 @@ class Interval:
 
 
 @dataclass(frozen=True)
-class Ordered:
+class Ordered(Transform):
     """The first value, then the gaps."""
 
     size: int
@@ -69,9 +67,6 @@ class Ordered:
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         return np.full(self.size, -np.inf), np.full(self.size, np.inf)
 
-    def value_of_coordinate(self) -> np.ndarray:
-        return np.arange(self.size)
-
     def natural(self, x: Values, xp: ModuleType) -> Values:
         return x @ np.triu(np.ones((self.size, self.size)))
 
@@ -80,7 +75,7 @@ class Ordered:
 
 
 @dataclass(frozen=True)
-class Simplex:
+class Simplex(Transform):
     """Each value but the last as a share of what the earlier ones leave."""
 
     size: int
@@ -91,9 +86,6 @@ class Simplex:
 
     def limits(self) -> tuple[np.ndarray, np.ndarray]:
         return np.zeros(self.size), np.ones(self.size)
-
-    def value_of_coordinate(self) -> np.ndarray:
-        return np.arange(self.size - 1)
 
     def natural(self, x: Values, xp: ModuleType) -> Values:
         one = xp.ones((*x.shape[:-1], 1))
@@ -108,7 +100,7 @@ class Simplex:
 
 
 @dataclass(frozen=True)
-class Covariance:
+class Covariance(Transform):
     """The lower triangle of the Cholesky factor, column by column."""
 
     size: int
@@ -133,7 +125,7 @@ class Covariance:
 
 
 @dataclass(frozen=True)
-class Correlation:
+class Correlation(Transform):
     """Partial correlations below the diagonal, column by column."""
 
     size: int
