@@ -10,6 +10,7 @@ from mlejax.compile.tracing import supplies_mask
 from mlejax.data.datasets import Datasets, all_values
 from mlejax.data.records import Dataset, Ragged, labelled
 from mlejax.errors import InputError
+from mlejax.fitting.batches.compiled import filled
 from mlejax.objective.lanes import Lanes
 from mlejax.parameters.specification import MASK, Specification
 from mlejax.trace.independence import Retrace, size_free_key, split_obstacle
@@ -38,7 +39,7 @@ class Bucket:
 
     def supply(self, datasets: np.ndarray, lanes: int) -> Lanes:
         """The inputs for `datasets`, with the last one repeated to fill the `lanes`."""
-        chosen = datasets[np.minimum(np.arange(lanes), len(datasets) - 1)]
+        chosen = filled(datasets, lanes)
         stacked = as_index(chosen)
 
         def own(array: Stacked) -> Array:
@@ -83,9 +84,8 @@ def _template(datasets: Datasets, i: int, rows: int | None = None) -> Dataset:
     def shaped(leaf: Stacked) -> jax.ShapeDtypeStruct:
         if not isinstance(leaf, Ragged):
             return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype)
-        return jax.ShapeDtypeStruct(
-            (rows or len(leaf[i]), *leaf.values.shape[1:]), leaf.values.dtype
-        )
+        shape = rows or len(leaf[i]), *leaf.values.shape[1:]
+        return jax.ShapeDtypeStruct(shape, leaf.values.dtype)
 
     stacked = datasets.stacked
     own = jax.tree.map(shaped, stacked.unshared)
@@ -118,7 +118,7 @@ def sort_into_buckets(
         return _by_exact_shape(datasets, _split(usable, shapes.ravel()), trace)
     traces = traces if is_free else {room: replace(traces[room], rows=None) for room in rooms}
     pairs = zip(groups, rooms, strict=True)
-    return tuple(_bucket(datasets, own, traces[room], room, lengths) for own, room in pairs), {}
+    return tuple(_bucket(datasets, own, traces[room], room) for own, room in pairs), {}
 
 
 def _by_exact_shape(
@@ -170,10 +170,8 @@ def _trial_sizes(lengths: np.ndarray) -> list[int]:
 
 def _inputs(datasets: Datasets, likelihood: Likelihood) -> list[tuple[Stacked | None, bool]]:
     """For each of the program's arrays: its values for all datasets, and whether they differ."""
-    stacked, own = datasets.stacked, labelled(datasets.stacked.unshared)
-    found = {MASK: (None, True)} | {
-        k: (a, k in own) for k, a in labelled(stacked.arguments).items()
-    }
+    given, own = labelled(datasets.stacked.arguments), labelled(datasets.stacked.unshared)
+    found = {MASK: (None, True)} | {label: (a, label in own) for label, a in given.items()}
     captured = likelihood.arrays[len(likelihood.labels) :]
     return [*(found[label] for label in likelihood.labels), *((a, False) for a in captured)]
 
@@ -201,26 +199,21 @@ def _can_be_masked(traces: dict[int, Likelihood]) -> bool:
 
 
 def _bucket(
-    datasets: Datasets,
-    members: np.ndarray,
-    likelihood: Likelihood,
-    room: int | None = None,
-    lengths: np.ndarray | None = None,
+    datasets: Datasets, members: np.ndarray, likelihood: Likelihood, room: int | None = None
 ) -> Bucket:
+    """With `room`, the members are padded to that many rows."""
     arrays, is_own = tuple(zip(*_inputs(datasets, likelihood), strict=True)) or ((), ())
     weights, shapes = datasets.stacked.weights, _template(datasets, members[0], room)
     if datasets.omitted is not None:
         weights = ~datasets.omitted * (1.0 if weights is None else weights)
-    rows = room or _traced_rows(likelihood)
+    rows, lengths = (room, datasets.lengths[0]) if room else (_traced_rows(likelihood), None)
     return Bucket(members, likelihood, shapes, arrays, is_own, int(rows), lengths, weights)
 
 
 def _traced_rows(likelihood: Likelihood) -> int:
     if likelihood.rows:
         return likelihood.rows.count
-    if (
-        MASK in likelihood.labels
-        and (mask := likelihood.arrays[likelihood.labels.index(MASK)]).ndim
-    ):
+    labels = likelihood.labels
+    if MASK in labels and (mask := likelihood.arrays[labels.index(MASK)]).ndim:
         return mask.shape[0]
     return max([1, *(shape[0] for shape in likelihood.terms.shapes)])

@@ -98,18 +98,13 @@ class LaneObjective(Objective):
         return data if self.is_on_host else jax.device_put(data, device)
 
     def _run(
-        self,
-        table: np.ndarray,
-        datasets: np.ndarray,
-        stragglers: int,
-        room: int,
-        device: jax.Device,
+        self, table: np.ndarray, chosen: np.ndarray, stragglers: int, room: int, device: jax.Device
     ) -> Chunk:
-        """Solve from `table`, with a kernel that has `room` for so many datasets."""
+        """Solve the `chosen` datasets from `table`, with a kernel that has `room` for so many."""
         assert self.rules is not None
         lanes = min(self.lanes, room)
-        groups = -(-len(datasets) // lanes)
-        data = self.supply(datasets, groups * lanes)
+        groups = -(-len(chosen) // lanes)
+        data = self.supply(chosen, groups * lanes)
         if self.is_on_host or groups * lanes < room:
             data = self.form.map_own(partial(_in_room, room), data)
         if table.ndim == 2:  # else it is one column for all, which is less to send to a GPU
@@ -122,7 +117,7 @@ class LaneObjective(Objective):
             style = Style(options=compiler_options(self.form.platform, is_serial=True))
             self._solvers[name] = kernel(key, partial(jax.make_jaxpr(solver), *arguments), style)
         brief, rest, derivatives = self._solvers[name](*arguments)
-        return Chunk(datasets, np.asarray(brief)[:, : len(datasets)], rest, derivatives)
+        return Chunk(chosen, np.asarray(brief)[:, : len(chosen)], rest, derivatives)
 
     def solve(
         self,
@@ -146,11 +141,8 @@ class LaneObjective(Objective):
         basis: np.ndarray | None,
         absorb_zeros: bool,
     ) -> np.ndarray:
-        is_plain = (
-            kind in (Kind.GRADIENT, Kind.HESSIAN)
-            and basis is None
-            and absorb_zeros == self.absorbs_zeros
-        )
+        is_plain = kind in (Kind.GRADIENT, Kind.HESSIAN) and basis is None
+        is_plain &= absorb_zeros == self.absorbs_zeros
         lanes = self._few_lanes
         room = self.chunk if self.form.platform == "cpu" else lanes
 

@@ -97,9 +97,8 @@ class _Work:
         # A group does not wait for its slowest lanes. They go on later, among others like them.
         while len(chosen):
             stragglers = int(share * objective.lanes) if len(chosen) > 4 * objective.lanes else 0
-            left, running, tables = zip(
-                *objective.solve(table, chosen, stragglers, self._record), strict=True
-            )
+            chunks = objective.solve(table, chosen, stragglers, self._record)
+            left, running, tables = zip(*chunks, strict=True)
             uncertified += left
             chosen, table = np.concatenate(running), partial(_columns, np.hstack(tables))
         return np.concatenate(uncertified)
@@ -139,16 +138,12 @@ class _Work:
         tally, problems, origin = self.tally, self.problems(chosen), self.starts(chosen)
         is_near = np.isin(tally.stage[chosen], (Status.LEVELLING, Status.CERTIFIED))
         # Unless it is closing on a bound, what has run far from one may be stuck on a plateau.
-        now, before = (
-            np.minimum(x - problems.lower, problems.upper - x) for x in (tally.x[chosen], origin)
-        )
+        now, before = problems.margin(tally.x[chosen]), problems.margin(origin)
         is_near &= (now < before / 1000).any(1) | ~(now > 10 * before).any(1)
         x = np.where(is_near[:, None], tally.x[chosen], origin)
         # A long step may have leapt into the rounding beside a bound, so it is approached again.
-        is_deep = (is_near & (tally.stage[chosen] == Status.LEVELLING))[:, None] & (
-            now < _DEEP * before
-        )
-        x = np.where(is_deep, x + (origin - x) * _DEEP, x)
+        is_levelling = is_near & (tally.stage[chosen] == Status.LEVELLING)
+        x = np.where(is_levelling[:, None] & (now < _DEEP * before), x + (origin - x) * _DEEP, x)
         point = finite_start(problems, x, Kind.HESSIAN, np.random.default_rng(self.options.seed))
         origin = np.where(is_near[:, None], origin, point.x)
         good = point.value > -np.inf
@@ -162,9 +157,8 @@ class _Work:
         return len(chosen)
 
     def search(self, one: np.ndarray) -> int:
-        outcome = best_maximum(
-            self.problems(one), self.starts(one), self.options, self.context, True
-        )
+        problems, start = self.problems(one), self.starts(one)
+        outcome = best_maximum(problems, start, self.options, self.context, True)
         if outcome is None:
             self.tally.reject(one)
         else:
