@@ -19,18 +19,12 @@ from mlejax.fitting.estimates import Estimates, normal_quantile
 from mlejax.fitting.task import Task
 from mlejax.fitting.unchanged import require_unchanged
 from mlejax.fitting.variants import with_cov
-from mlejax.infer.bootstrap import (
-    Draws,
-    acceleration,
-    bca_limits,
-    influences,
-    resampled_draws,
-    simulated_draws,
-)
+from mlejax.infer import bootstrap as resampling
 from mlejax.infer.hypotheses import NO_MAXIMUM
 from mlejax.parameters.layout import Labels
 from mlejax.parameters.specification import Function
 from mlejax.report.frames import Frame, frame
+from mlejax.report.profiling import Fitted
 from mlejax.report.summary import Shown, Summary, header, number, shown_rows
 
 _ESTIMATED = ("ok", "boundary", "nonsmooth")  # the statuses of draws that have an estimate
@@ -43,7 +37,7 @@ class Bootstrap(Shown):
 
     scheme: str
     _estimates: Estimates
-    _draws: Draws
+    _draws: resampling.Draws
     _task: Task
     _groups: Cluster | None  # that were resampled
 
@@ -99,14 +93,15 @@ class Bootstrap(Shown):
             raise InputError('A BCa interval would ignore the strata. Use method="percentile".')
         require_unchanged(self._task, self._estimates, "A BCa interval")
         require(self._task, Use("A BCa interval"))
-        return acceleration(*influences(self._task, self._estimates, self._groups))
+        influences = resampling.influences(self._task, self._estimates, self._groups)
+        return resampling.acceleration(*influences)
 
     def _limits(self, level: float, method: str) -> np.ndarray:
-        z = normal_quantile(level)
+        z, estimate = normal_quantile(level), self._estimates.brief.values[0]
         if method == "percentile":
             return np.quantile(self._valid, scipy.special.ndtr([-z, z]), axis=0).T
         if str(method).lower() == "bca":
-            return bca_limits(self._valid, self._estimates.brief.values[0], self._acceleration, z)
+            return resampling.bca_limits(self._valid, estimate, self._acceleration, z)
         raise InputError(f'`method` must be "percentile" or "bca", not {method!r}.')
 
     def confint(
@@ -137,17 +132,12 @@ class Bootstrap(Shown):
         )
 
     def summary(self, level: float = 0.95, method: str = "percentile") -> Summary:
-        table = np.stack(list(self._columns(level, method).values()), axis=1)
-        shown, more = shown_rows(len(table))
-        rows = [[self.names[i], *(number(figure, ".6g") for figure in table[i])] for i in shown]
+        table, names = np.stack(list(self._columns(level, method).values()), axis=1), self.names
+        rows = shown_rows(len(table), lambda i: [names[i], *(number(f, ".6g") for f in table[i])])
         facts = [("Draws", f"{len(self.status):,}"), ("Failed", f"{self.failed:,}")]
-        return Summary(
-            [self.notice()] if self.failed else [],
-            f"Bootstrap of {self.scheme}, with {method} intervals",
-            facts,
-            [*header(level)[:3], "Bias", *header(level)[-2:]],
-            rows + [[cell] + [""] * 5 for cell in more],
-        )
+        title = f"Bootstrap of {self.scheme}, with {method} intervals"
+        headings = [*header(level)[:3], "Bias", *header(level)[-2:]]
+        return Summary([self.notice()] if self.failed else [], title, facts, headings, rows)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -170,19 +160,18 @@ class Influence(Shown):
     def to_frame(self, backend: str = "pandas") -> Frame:
         """One row for each row or cluster."""
         changes = dict(zip(self.names, self.values.T, strict=True))
-        return frame(
-            {"(index)": self.index, **changes, "(distance)": self.distance}, backend, "(index)"
-        )
+        columns = {"(index)": self.index, **changes, "(distance)": self.distance}
+        return frame(columns, backend, index="(index)")
 
     def summary(self) -> Summary:
         """The rows or clusters with the greatest `distance`, and the estimate each moves most."""
         rows = []
         for i in np.argsort(-self.distance)[:_MOST_INFLUENTIAL]:
             j = np.nan_to_num(np.abs(self.standardized[i]), nan=-1).argmax()
-            distance, change = (
-                number(v, ".4g") for v in (self.distance[i], self.standardized[i, j])
+            change = number(self.standardized[i, j], ".4g")
+            rows.append(
+                [str(self.index[i]), number(self.distance[i], ".4g"), self.names[j], change]
             )
-            rows.append([str(self.index[i]), distance, self.names[j], change])
         title = f"The most influential of {len(self.index):,} rows or clusters"
         return Summary([], title, [], ["Index", "Distance", "Moves most", "In std. errors"], rows)
 
@@ -191,9 +180,8 @@ def _one_way(task: Task, given: PyTree, use: str) -> Cluster | None:
     """The clusters that were asked for: by default the fit's own, and none for False."""
     found = task.options.cov
     if given is not None and given is not False:
-        found = with_cov(
-            task, given if isinstance(given, Cluster) else cov_options.cluster(given)
-        ).options.cov
+        clusters = given if isinstance(given, Cluster) else cov_options.cluster(given)
+        found = with_cov(task, clusters).options.cov
     if given is False or not isinstance(found, Cluster):
         return None
     if len(found.groups) > 1:
@@ -213,13 +201,11 @@ def influence_of(task: Task, estimates: Estimates, cluster: PyTree) -> Influence
     require(task, Use("`influence`"))
     groups, layout = _one_way(task, cluster, "`influence`"), estimates.layout
     groups = groups if groups and groups.names else None  # a survey's units may be its rows
-    values, _ = influences(task, estimates, groups)
+    values, _ = resampling.influences(task, estimates, groups)
     index, errors = np.arange(len(values)), estimates.brief.errors
     are_rows = groups is None and task.integration is None
-    changes = np.nan_to_num(values)
-    lengths = np.einsum(
-        "ij,ij->i", changes @ np.nan_to_num(estimates.observed_information[0]), changes
-    )
+    changes, information = np.nan_to_num(values), np.nan_to_num(estimates.observed_information[0])
+    lengths = np.einsum("ij,ij->i", changes @ information, changes)
     return Influence(
         layout.names,
         task.data.locate(index) if are_rows else index,
@@ -231,13 +217,9 @@ def influence_of(task: Task, estimates: Estimates, cluster: PyTree) -> Influence
 
 
 def bootstrap_of(
-    task: Task,
-    estimates: Estimates,
-    count: int,
-    cluster: PyTree,
-    simulate: Function | None,
-    seed: int | None,
+    fit: Fitted, count: int, cluster: PyTree, simulate: Function | None, seed: int | None
 ) -> Bootstrap:
+    task, estimates = fit.unchanged_task("`bootstrap`"), fit.estimates
     seed = task.options.seed if seed is None else seed
     for name, value, least in ("n", count, 2), ("seed", seed, 0):
         if not isinstance(value, Integral) or int(value) < least:
@@ -248,11 +230,8 @@ def bootstrap_of(
     if simulate is not None:
         if cluster is not None:
             raise InputError("Give `cluster` or `simulate`, not both.")
-        groups, scheme, draws = (
-            None,
-            "simulated data",
-            simulated_draws(task, estimates, simulate, count, seed),
-        )
+        groups, scheme = None, "simulated data"
+        draws = resampling.simulated_draws(task, estimates, simulate, count, seed)
     else:
         if isinstance(task.options.cov, Hac) and cluster is None:
             raise InputError(
@@ -262,7 +241,7 @@ def bootstrap_of(
         groups = _one_way(task, cluster, "The bootstrap")
         scheme = f"clusters of {groups.names[0]}" if groups and groups.names else "rows"
         scheme += " within strata" * (isinstance(groups, Survey) and bool(groups.strata.any()))
-        draws = resampled_draws(task, estimates, groups, count, seed)
+        draws = resampling.resampled_draws(task, estimates, groups, count, seed)
     found = Bootstrap(scheme, estimates, draws, task, groups)
     if found.failed:
         warnings.warn(found.notice(), FitWarning, stacklevel=3)

@@ -36,20 +36,15 @@ def lr_test(restricted: Results, full: Results, *, boundary: bool | None = None)
     a Poisson model is beside a negative binomial one, say so with ``boundary=True``.
     With clusters, strata or lags in `cov`, the statistic is divided by its design effect.
     """
-    if (
-        not isinstance(restricted, Results)
-        or not isinstance(full, Results)
-        or restricted.is_single != full.is_single
-    ):
+    are_results = isinstance(restricted, Results) and isinstance(full, Results)
+    if not are_results or restricted.is_single != full.is_single:
         raise InputError("`lr_test` takes two results of `fit`, or two of `fit_many`.")
     if not np.array_equal(getattr(restricted, "keys", ()), getattr(full, "keys", ())):
         raise InputError("The two batches have different datasets: compare their `keys`.")
-    fits = restricted.estimates, full.estimates
-    require_comparable(fits, (restricted.digest, full.digest))
-    _require_same_reml(restricted, full)
+    _require_comparable(restricted, full)
     if restricted.estimates.free_count < full.estimates.free_count:
         _require_nested(restricted, full)
-    return likelihood_ratio(*fits, boundary, full.is_single)
+    return likelihood_ratio(restricted.estimates, full.estimates, boundary, full.is_single)
 
 
 def _require_nested(restricted: Results, full: Results) -> None:
@@ -67,7 +62,8 @@ def _integrated(fit: Results) -> tuple[str, ...]:
     return fit.reml if isinstance(fit, MixedFit) else ()
 
 
-def _require_same_reml(first: Results, second: Results) -> None:
+def _require_comparable(first: Results, second: Results) -> None:
+    require_comparable((first.estimates, second.estimates), (first.digest, second.digest))
     if _integrated(first) != _integrated(second):
         raise InputError(
             "REML likelihoods can be compared only between REML fits with the same design for "
@@ -84,8 +80,7 @@ def vuong_test(first: Fit, second: Fit, *, correction: str | None = None) -> Vuo
     """
     if not isinstance(first, Fit) or not isinstance(second, Fit):
         raise InputError("`vuong_test` takes two results of `fit`.")
-    require_comparable((first.estimates, second.estimates), (first.digest, second.digest))
-    _require_same_reml(first, second)
+    _require_comparable(first, second)
     charges = {None: 0.0, "aic": 1.0, "bic": np.log(first.nobs) / 2}
     if correction not in charges:
         raise InputError(f'`correction` must be None, "aic" or "bic", not {correction!r}.')
@@ -159,13 +154,10 @@ def compare(*fits: Fit, names: Sequence[str] | None = None, **named: Fit) -> Com
     for j, fit in enumerate(fits):
         rows, brief = [labels[name] for name in fit.names], fit.estimates.brief
         estimates[rows, j], errors[rows, j] = brief.values[0], brief.errors[0]
-    statistics = {
-        key: np.array([getattr(fit, key) for fit in fits], float) for key in list(_STATISTICS)[:-1]
-    }
-    obstacle, relative = (
-        _why_no_weights(fits),
-        np.exp((min(statistics["aic"]) - statistics["aic"]) / 2),
-    )
+    members = list(_STATISTICS)[:-1]
+    statistics = {key: np.array([getattr(fit, key) for fit in fits], float) for key in members}
+    obstacle = _why_no_weights(fits)
+    relative = np.exp((min(statistics["aic"]) - statistics["aic"]) / 2)
     statistics["weight"] = relative / (np.nan if obstacle else relative.sum())
     notes = [f"The criteria cannot be compared: {obstacle}."] * bool(obstacle)
     for model, fit in zip(models, fits, strict=True):

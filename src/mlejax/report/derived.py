@@ -3,15 +3,13 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
 
 import numpy as np
 
 from mlejax.arrays import PyTree, Shape
 from mlejax.compile.quantities import by_name, quantity, wanted_data
 from mlejax.errors import InputError, listing, suggestion
-from mlejax.fitting.estimates import Estimates, wald_limits
-from mlejax.fitting.task import Task
+from mlejax.fitting.estimates import wald_limits
 from mlejax.infer.delta import Curve, Delta
 from mlejax.infer.margins import average_effects, chosen, variables_of
 from mlejax.infer.predictions import prediction
@@ -21,6 +19,8 @@ from mlejax.parameters.specification import Function
 from mlejax.report.frames import Frame, frame
 from mlejax.report.profiling import Fitted, profile_limits
 from mlejax.report.summary import Shown, Summary, figures, header, shown_rows, wald_columns
+
+_Columns = Mapping[str, PyTree]  # of data, by name
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,9 +53,8 @@ class Derived(Shown):
     @property
     def names(self) -> tuple[str, ...]:
         """Labels of the flattened values."""
-        places = (
-            f"[{','.join(map(str, at))}]" if at else "value" for at in np.ndindex(self._shape)
-        )
+        indices = np.ndindex(self._shape)
+        places = (f"[{','.join(map(str, at))}]" if at else "value" for at in indices)
         return tuple(self._labels or places)
 
     def confint(self, level: float = 0.95, method: str = "wald") -> np.ndarray:
@@ -75,7 +74,7 @@ class Derived(Shown):
 
     def _columns(self, level: float) -> dict[str, np.ndarray]:
         values, errors = self.delta.values.ravel(), self.delta.errors.ravel()
-        return wald_columns(values, errors, wald_limits(values, errors, level))
+        return wald_columns(values, errors, wald_limits(values, errors, level), can_be_zero=True)
 
     def to_frame(self, level: float = 0.95, backend: str = "pandas") -> Frame:
         """One row for each value."""
@@ -83,27 +82,17 @@ class Derived(Shown):
 
     def summary(self, level: float = 0.95) -> Summary:
         table, names = np.stack(list(self._columns(level).values()), axis=1), self.names
-        shown, more = shown_rows(len(table))
-        rows = [[names[i], *figures(table[i])] for i in shown] + [[c] + [""] * 6 for c in more]
+        rows = shown_rows(len(table), lambda i: [names[i], *figures(table[i])])
         return Summary([], self.title, [], header(level), rows)
 
 
-class Estimated(Fitted, Protocol):
-    is_single: ClassVar[bool]
-
-
-def derived(
-    fit: Estimated, function: Function, data: PyTree, keywords: Mapping[str, PyTree]
-) -> Derived:
+def derived(fit: Fitted, function: Function, data: PyTree, keywords: _Columns) -> Derived:
     estimates, layout = fit.estimates, fit.estimates.layout
     wanted, named, arguments = wanted_data(function, layout), by_name(function, layout), {}
     for name in keywords.keys() - wanted.keys():
         raise InputError(f"The function has no data argument {name!r}.{suggestion(name, wanted)}")
-    if (
-        not fit.is_single
-        and data is None
-        and any(wanted[n] for n in wanted.keys() - keywords.keys())
-    ):
+    lacks_data = data is None and any(wanted[name] for name in wanted.keys() - keywords.keys())
+    if lacks_data and not fit.is_single:
         raise InputError(
             f"The function takes {listing(list(wanted))}. For many fits pass the rows to predict "
             "at, or use fits[i].derive for one dataset's own rows."
@@ -126,15 +115,10 @@ def _parameter_labels(function: Function, layout: Layout, shape: Shape) -> Seque
 
 
 def margins_of(
-    task: Task,
-    estimates: Estimates,
-    function: Function,
-    data: PyTree,
-    columns: Labels,
-    slopes: Labels,
-    at: Mapping[str, PyTree],
+    fit: Fitted, fn: Function, data: PyTree, columns: Labels, slopes: Labels, at: _Columns
 ) -> Derived:
-    predicted, variables = variables_of(task, prediction(task, function, data, {}), at)
+    task, estimates = fit.unchanged_task("`margins`"), fit.estimates
+    predicted, variables = variables_of(task, prediction(task, fn, data, {}), at)
     chosen(variables, forced := listed(slopes or ()), "slopes")
     variables = variables if columns is None else chosen(variables, listed(columns), "columns")
     if not variables:

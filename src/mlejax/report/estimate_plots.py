@@ -9,16 +9,7 @@ import numpy as np
 from mlejax.diagnose.verdict import KINDS
 from mlejax.errors import InputError
 from mlejax.parameters.layout import Labels, listed
-from mlejax.report.drawing import (
-    GUIDE,
-    VERBATIM,
-    Entry,
-    Style,
-    add_legend,
-    axes_or_new,
-    percent,
-    position,
-)
+from mlejax.report.drawing import GUIDE, VERBATIM, Entry, Style, add_legend, axes_or_new, percent
 from mlejax.report.results import Results
 
 if TYPE_CHECKING:
@@ -103,24 +94,14 @@ def _draw_intervals(
     (solid,) = ax.plot(values[has_error], rows[has_error], marker, color=colour, markersize=5)
     ax.plot(values[hollow], rows[hollow], marker, color=colour, markersize=5, fillstyle="none")
     for row, status in zip(rows[~is_finite], statuses[~is_finite], strict=True):
-        where: Style = {
-            "transform": ax.get_yaxis_transform(),
-            "ha": "right",
-            "va": "center",
-        }
+        where: Style = {"transform": ax.get_yaxis_transform(), "ha": "right", "va": "center"}
         ax.text(0.99, row, status.replace("_", " "), color=colour, fontsize="small", **where)
     return solid
 
 
 def plot_estimates(
-    fits: Results,
-    keys: np.ndarray,
-    label: str,
-    level: float,
-    truth: float | None,
-    ax: "Axes | None",
+    fits: Results, keys: np.ndarray, i: int, level: float, truth: float | None, ax: "Axes | None"
 ) -> "Axes":
-    i = position(fits.estimates.layout, label)
     if len(keys) <= _MOST_ROWS:
         ax = _with_rows(ax, [str(key) for key in keys])
         _draw_intervals(ax, np.arange(len(keys)), fits, (slice(None), i), level, 0)
@@ -154,7 +135,8 @@ def _draw_histogram(ax: "Axes", fits: Results, i: int) -> list[Entry]:
     return entries
 
 
-def plot_convergence(fit: Results, ax: "Axes | None") -> "Axes":
+def plot_convergence(fit: Results, *, ax: "Axes | None" = None) -> "Axes":
+    """How far each step in `history` was below the best one, on a log scale."""
     if not fit.estimates.history:
         raise InputError("This fit has no `history`, as a batch keeps none. Use `fit` to get one.")
     iterations, heights, methods = (

@@ -1,6 +1,6 @@
 """The result of fitting one dataset."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
@@ -27,12 +27,11 @@ from mlejax.report import estimate_plots, likelihood_plots
 from mlejax.report.archive import Record
 from mlejax.report.bootstrap import Bootstrap, Influence, bootstrap_of, influence_of
 from mlejax.report.derived import Derived, margins_of
-from mlejax.report.drawing import Panels
 from mlejax.report.frames import Frame, frame
 from mlejax.report.profiling import Grid, Profile, profile_of
 from mlejax.report.results import Figure, Results
 from mlejax.report.storage import add_effects, add_history, problems_to_json
-from mlejax.report.summary import Summary, figures, header, number, shown_rows
+from mlejax.report.summary import Summary, figures, header, number, shown_rows, wald_columns
 from mlejax.solve.problem import Step
 
 if TYPE_CHECKING:
@@ -52,13 +51,15 @@ class Fit(Results):
 
     is_single = True
 
+    # These methods are written and documented in their own modules.
+    plot_profile = likelihood_plots.plot_profile
+    plot_contour = likelihood_plots.plot_contour
+    plot_surface = likelihood_plots.plot_surface
+    plot_convergence = estimate_plots.plot_convergence
+
     @classmethod
     def built(cls, task: Task, estimates: Estimates, **members: PyTree) -> "Fit":
-        members |= {
-            "task": task,
-            "estimates": estimates,
-            "problems": problems_in(task, estimates, 0),
-        }
+        members.update(task=task, estimates=estimates, problems=problems_in(task, estimates, 0))
         if (integration := task.integration) is None:
             return Fit(**members)
         return MixedFit(
@@ -132,8 +133,7 @@ class Fit(Results):
         and `data` averages over other rows. The errors take the rows as fixed. After a fit with
         `unit`, an effect is that of changing one row of its unit, such as one offer's own price.
         """
-        task = self.unchanged_task("`margins`")
-        return margins_of(task, self.estimates, fn, data, columns, slopes, at or {})
+        return margins_of(self, fn, data, columns, slopes, at or {})
 
     def bootstrap(
         self,
@@ -150,9 +150,7 @@ class Fit(Results):
         data by name, and returns a dict of new values for some data arguments. `seed` defaults
         to that of the fit. Rows that depend on each other can only be simulated.
         """
-        return bootstrap_of(
-            self.unchanged_task("`bootstrap`"), self.estimates, n, cluster, simulate, seed
-        )
+        return bootstrap_of(self, n, cluster, simulate, seed)
 
     def influence(self, cluster: PyTree = None) -> Influence:
         """Each row's or cluster's effect on the estimates, to first order and with no refitting.
@@ -161,55 +159,22 @@ class Fit(Results):
         """
         return influence_of(self.unchanged_task("`influence`"), self.estimates, cluster)
 
-    def plot_profile(self, *labels: str, level: float = 0.95, ax: Panels = None) -> Panels:
-        """Each profile likelihood with its interval, beside the parabola that Wald errors assume.
-
-        `labels` are parameters or single labels; by default, all that are free. For several
-        values, `ax` and the result are arrays with one axes for each.
-        """
-        return likelihood_plots.plot_profile(self, labels, level, ax)
-
-    def plot_contour(
-        self, x: str, y: str, *, levels: Sequence[float] = (0.68, 0.95), ax: "Axes | None" = None
-    ) -> "Axes":
-        """Joint confidence regions for two labels from the profile, and the Wald ellipses.
-
-        Each region holds both true values with the probability in `levels`, so it is wider
-        than the two separate intervals at that level.
-        """
-        return likelihood_plots.plot_contour(self, x, y, levels, ax)
-
-    def plot_surface(
-        self, x: str, y: str, *, reoptimize: bool = False, ax: "Axes | None" = None
-    ) -> "Axes":
-        """The log-likelihood over two labels, with the steps that the solver took.
-
-        Other parameters stay at their estimates, or with `reoptimize` are maximised at each
-        point. The solver moved those too, so its path need not climb this surface.
-        """
-        return likelihood_plots.plot_surface(self, x, y, reoptimize, ax)
-
     def plot_coefficients(
-        self,
-        *,
-        params: Labels = None,
-        level: float = 0.95,
-        ax: "Axes | None" = None,
+        self, *, params: Labels = None, level: float = 0.95, ax: "Axes | None" = None
     ) -> "Axes":
         """The estimates with their Wald intervals. `mle.plot_coefficients` takes several fits."""
         return estimate_plots.plot_coefficients(self, params=params, level=level, ax=ax)
 
-    def plot_convergence(self, *, ax: "Axes | None" = None) -> "Axes":
-        """How far each step in `history` was below the best one, on a log scale."""
-        return estimate_plots.plot_convergence(self, ax)
+    def _columns(self, level: float) -> dict[str, np.ndarray]:
+        brief, limits = self.estimates.brief, self.estimates.wald_limits(level)
+        return wald_columns(brief.values[0], brief.errors[0], limits[0], self.estimates.can_be_zero)
 
     def to_frame(self, level: float = 0.95, backend: str = "pandas") -> Frame:
         """The coefficient table, one row for each label, in "pandas", "polars" or "pyarrow"."""
-        columns = {name: column[0] for name, column in self._columns(level).items()}
-        return frame({"parameter": list(self.names), **columns}, backend, index="parameter")
+        return frame({"parameter": list(self.names), **self._columns(level)}, backend, "parameter")
 
     def summary(self, level: float = 0.95) -> Summary:
-        """PyTree problems, then the fit's statistics and its coefficient table."""
+        """Any problems, then the fit's statistics and its coefficient table."""
         notices = [f"{p.kind.replace('_', ' ').capitalize()}: {p.message}" for p in self.problems]
         if not self.converged and self.estimates.worst[0] != Cause.NO_VARIANCE:
             notices[0] = f"NOT CONVERGED. {notices[0].removeprefix('Not converged: ')}"
@@ -219,24 +184,15 @@ class Fit(Results):
             ("Converged", f"{'yes' if self.converged else 'no'}, {self.iterations} iterations"),
             ("Errors", self.cov_type),
             ("Log-likelihood", number(self.loglik, ".6f" if abs(self.loglik) < 1e12 else ".7g")),
-            *(
-                (name, number(getattr(self, name.lower()), ".8g"))
-                for name in ("AIC", "AICc", "BIC")
-            ),
         ]
+        for name in "AIC", "AICc", "BIC":
+            facts.append((name, number(getattr(self, name.lower()), ".8g")))
         if self.penalty is not None:
             facts.append(("Penalty", number(self.penalty, ".6f")))
-        table = np.stack([column[0] for column in self._columns(level).values()], axis=1)
-        shown, more = shown_rows(len(table))
-        rows = [self._row(i, table[i]) for i in shown] + [[cell] + [""] * 6 for cell in more]
-        return Summary(
-            notices,
-            f"Maximum likelihood fit of {self.title}",
-            facts,
-            header(level),
-            rows,
-            footnotes=self._footnotes(),
-        )
+        table = np.stack(list(self._columns(level).values()), axis=1)
+        rows = shown_rows(len(table), lambda i: self._row(i, table[i]))
+        title = f"Maximum likelihood fit of {self.title}"
+        return Summary(notices, title, facts, header(level), rows, footnotes=self._footnotes())
 
     def _row(self, i: int, row: np.ndarray) -> list[str]:
         cause, is_fixed = self.estimates.brief.causes[0, i], self.estimates.fixed[i]

@@ -17,7 +17,7 @@ from mlejax.errors import listing
 from mlejax.fitting.estimates import Estimates
 from mlejax.fitting.findings import problems_in
 from mlejax.fitting.task import Task
-from mlejax.report import estimate_plots
+from mlejax.report import drawing, estimate_plots
 from mlejax.report.archive import Record
 from mlejax.report.fit import Fit
 from mlejax.report.frames import Frame, frame
@@ -73,11 +73,9 @@ class Fits(Results):
                 "fits.keys.tolist().index(key)."
             )
         i = range(len(self))[position]
-        digest = None
-        if self.task is None:
-            digest = (
-                self.known_digests[i] if self.known_digests else Digest(self.digest.weight_kind)
-            )
+        digest = self.known_digests[i] if self.known_digests else None
+        if digest is None and self.task is None:
+            digest = Digest(self.digest.weight_kind)
         return Fit(
             title=f"{self.title} on dataset {self.keys[i]}",
             path=self.path,
@@ -117,7 +115,8 @@ class Fits(Results):
         Up to 50 datasets get a row each, with the Wald interval. More give a histogram of the
         estimates, under the normal curve that their median standard error predicts.
         """
-        return estimate_plots.plot_estimates(self, self.keys, label, level, truth, ax)
+        i = drawing.position(self.estimates.layout, label)
+        return estimate_plots.plot_estimates(self, self.keys, i, level, truth, ax)
 
     def __iter__(self) -> Iterator[Fit]:
         return map(self.__getitem__, range(len(self)))
@@ -151,43 +150,23 @@ class Fits(Results):
         )
 
     def summary(self, level: float = 0.95) -> Summary:
-        """The statuses, and how the estimates are spread over the datasets, those on a bound too."""
-        brief, tail = self.estimates.brief, 50 * (1 - level)
-        facts = [("Datasets", f"{len(self):,}"), ("Converged", f"{self.converged.sum():,}")]
-        facts += [("Observations", number(np.sum(self.nobs), ",.0f")), ("Errors", self.cov_type)]
-        header = [
-            "",
-            "Estimates",
-            "No error",
-            "Mean",
-            "Std. dev.",
-            f"{tail:g}%",
-            "Median",
-            f"{100 - tail:g}%",
-            "Median error",
-        ]
-        shown, more = shown_rows(len(self.names))
-        rows, has_value = [], self.estimates.has_value
-        for i in shown:
+        """The statuses, and how the estimates spread over the datasets, those on a bound too."""
+        brief, has_value, tail = self.estimates.brief, self.estimates.has_value, 50 * (1 - level)
+
+        def row(i: int) -> list[str]:
             values, errors = brief.values[has_value[:, i], i], brief.errors[has_value[:, i], i]
             errors, figures = errors[~np.isnan(errors)], [np.nan] * 6
             if len(values):
                 spread = np.percentile(values, [tail, 50, 100 - tail])
-                figures = [
-                    values.mean(),
-                    values.std(),
-                    *spread,
-                    np.median(errors) if len(errors) else np.nan,
-                ]
+                error = np.median(errors) if len(errors) else np.nan
+                figures = [values.mean(), values.std(), *spread, error]
             counts = f"{len(values):,}", f"{len(values) - len(errors):,}"
-            rows.append([self.names[i], *counts, *(number(f, ".5g") for f in figures)])
-        rows += [[cell] + [""] * 8 for cell in more]
-        notices = [self.notice()] if self.notice() else []
-        return Summary(
-            notices,
-            f"Maximum likelihood fits of {self.title}",
-            facts,
-            header,
-            rows,
-            footnotes=self._footnotes(),
-        )
+            return [self.names[i], *counts, *(number(f, ".5g") for f in figures)]
+
+        facts = [("Datasets", f"{len(self):,}"), ("Converged", f"{self.converged.sum():,}")]
+        facts += [("Observations", number(np.sum(self.nobs), ",.0f")), ("Errors", self.cov_type)]
+        quantiles = f"{tail:g}%", "Median", f"{100 - tail:g}%"
+        header = ["", "Estimates", "No error", "Mean", "Std. dev.", *quantiles, "Median error"]
+        notices, rows = [self.notice()] if self.notice() else [], shown_rows(len(self.names), row)
+        title = f"Maximum likelihood fits of {self.title}"
+        return Summary(notices, title, facts, header, rows, footnotes=self._footnotes())

@@ -8,18 +8,8 @@ import numpy as np
 
 from mlejax.errors import InputError
 from mlejax.fitting.estimates import normal_quantile
-from mlejax.report.drawing import (
-    GUIDE,
-    VERBATIM,
-    Entry,
-    Panels,
-    Style,
-    add_legend,
-    axes_or_new,
-    panels_or_new,
-    percent,
-    position,
-)
+from mlejax.report import drawing
+from mlejax.report.drawing import GUIDE, VERBATIM, Entry, Panels, Style
 from mlejax.report.profiling import profile_of
 from mlejax.report.results import Results
 
@@ -31,15 +21,20 @@ _STEEP = 30.0  # a fall far beyond any confidence region
 _WALD: Style = {"linestyle": "--", "linewidth": 1.2, "color": "C1"}
 
 
-def plot_profile(fit: Results, wanted: Sequence[str], level: float, ax: Panels) -> Panels:
+def plot_profile(fit: Results, *labels: str, level: float = 0.95, ax: Panels = None) -> Panels:
+    """Each profile likelihood with its interval, beside the parabola that Wald errors assume.
+
+    `labels` are parameters or single labels; by default, all that are free. For several
+    values, `ax` and the result are arrays with one axes for each.
+    """
     free = [name for name, held in zip(fit.names, fit.estimates.fixed, strict=True) if not held]
-    labels = [fit.names[i] for i in fit.estimates.layout.elements(wanted or free)]
-    intervals = fit.confint(level, "profile", labels)
-    panels = panels_or_new(ax, len(labels))
-    for panel, label in zip(panels, labels, strict=True):
-        entries = _draw_profile(panel, fit, label, intervals[label], level)
+    names = [fit.names[i] for i in fit.estimates.layout.elements(labels or free)]
+    intervals = fit.confint(level, "profile", names)
+    panels = drawing.panels_or_new(ax, len(names))
+    for panel, name in zip(panels, names, strict=True):
+        entries = _draw_profile(panel, fit, name, intervals[name], level)
         if panel is panels[0]:
-            add_legend(panel, entries, {"loc": "upper center"})
+            drawing.add_legend(panel, entries, {"loc": "upper center"})
     return panels[0] if len(panels) == 1 else panels
 
 
@@ -57,7 +52,7 @@ def _draw_profile(
         entries.append((ax.plot(grid, ((grid - estimate) / error) ** 2 / 2, **_WALD)[0], "Wald"))
     if np.isfinite(ends).all():
         band = ax.axvspan(*ends, color="C0", alpha=0.12, linewidth=0)
-        entries.append((band, f"{percent(level)} interval"))
+        entries.append((band, f"{drawing.percent(level)} interval"))
     ax.axhline(cut, **GUIDE)
     ax.set(xlim=grid[[0, -1]], ylim=(-0.04 * cut, 2.2 * cut), ylabel="Fall in log-likelihood")
     ax.set_xlabel(label, **VERBATIM)
@@ -66,8 +61,18 @@ def _draw_profile(
 
 
 def plot_contour(
-    fit: Results, x: str, y: str, levels: Sequence[float], ax: "Axes | None"
+    fit: Results,
+    x: str,
+    y: str,
+    *,
+    levels: Sequence[float] = (0.68, 0.95),
+    ax: "Axes | None" = None,
 ) -> "Axes":
+    """Joint confidence regions for two labels from the profile, and the Wald ellipses.
+
+    Each region holds both true values with the probability in `levels`, so it is wider
+    than the two separate intervals at that level.
+    """
     pair = _pair(fit, x, y)
     labels, levels = [fit.names[i] for i in pair], sorted(set(np.atleast_1d(levels).tolist()))
     for level in levels:
@@ -78,10 +83,10 @@ def plot_contour(
     grids = [_grid_around(fit, i, intervals[fit.names[i]], _CONTOUR_POINTS, 0.12) for i in pair]
     grids, fall = _refined(grids, _fall(fit, labels, grids))
     root = np.sqrt(np.maximum(fall, 0)).T  # nearly linear, as drawing contours assumes
-    ax = axes_or_new(ax)
+    ax = drawing.axes_or_new(ax)
     ax.contourf(*grids, root, [0, *falls**0.5], colors="C0", alpha=0.1)
     lines = ax.contour(*grids, root, falls**0.5, colors="C0")
-    ax.clabel(lines, fmt=dict(zip(lines.levels, map(percent, levels), strict=True)))
+    ax.clabel(lines, fmt=dict(zip(lines.levels, map(drawing.percent, levels), strict=True)))
     entries = [(lines.legend_elements()[0][0], "Profile"), *_draw_ellipses(ax, fit, pair, falls)]
     _finish_plane(ax, fit, pair, entries)
     return ax
@@ -110,7 +115,14 @@ def _draw_ellipses(ax: "Axes", fit: Results, pair: list[int], falls: np.ndarray)
     return [(lines[0], "Wald")]
 
 
-def plot_surface(fit: Results, x: str, y: str, reoptimize: bool, ax: "Axes | None") -> "Axes":
+def plot_surface(
+    fit: Results, x: str, y: str, *, reoptimize: bool = False, ax: "Axes | None" = None
+) -> "Axes":
+    """The log-likelihood over two labels, with the steps that the solver took.
+
+    Other parameters stay at their estimates, or with `reoptimize` are maximised at each
+    point. The solver moved those too, so its path need not climb this surface.
+    """
     pair = _pair(fit, x, y)
     steps = [step.values for step in fit.estimates.history if step.values]
     path = np.array(steps).reshape(-1, len(fit.names))[:, pair]
@@ -118,7 +130,7 @@ def plot_surface(fit: Results, x: str, y: str, reoptimize: bool, ax: "Axes | Non
     count = _CONTOUR_POINTS if reoptimize else _SURFACE_POINTS
     grids = [_grid_around(fit, i, span, count, 0.15) for i, span in zip(pair, spans, strict=True)]
     fall = np.ma.masked_invalid(_fall(fit, [fit.names[i] for i in pair], grids, reoptimize).T)
-    ax = axes_or_new(ax)
+    ax = drawing.axes_or_new(ax)
     _draw_surface(ax, grids, fall)
     entries: list[Entry] = []
     if len(path):
@@ -145,11 +157,11 @@ def _finish_plane(ax: "Axes", fit: Results, pair: list[int], entries: list[Entry
     (best,) = ax.plot(*fit.estimates.brief.values[0, pair], "*", clip_on=False, **style)
     ax.set_xlabel(fit.names[pair[0]], **VERBATIM)
     ax.set_ylabel(fit.names[pair[1]], **VERBATIM)
-    add_legend(ax, [*entries, (best, "Estimate")])
+    drawing.add_legend(ax, [*entries, (best, "Estimate")])
 
 
 def _pair(fit: Results, x: str, y: str) -> list[int]:
-    pair = [position(fit.estimates.layout, x), position(fit.estimates.layout, y)]
+    pair = [drawing.position(fit.estimates.layout, label) for label in (x, y)]
     if pair[0] == pair[1]:
         raise InputError(f"The two axes need different parameters, but both are {x!r}.")
     return pair
@@ -162,9 +174,8 @@ def _grid_around(fit: Results, i: int, span: np.ndarray, count: int, margin: flo
     width = np.ptp(known) or max(abs(estimate), 1.0)
     margins = np.where([-np.inf in span, np.inf in span], 0.5, margin) * width
     low, high = fit.estimates.layout.limits[:, i]
-    return np.linspace(
-        max(known.min() - margins[0], low), min(known.max() + margins[1], high), count
-    )
+    first, last = max(known.min() - margins[0], low), min(known.max() + margins[1], high)
+    return np.linspace(first, last, count)
 
 
 def _fall(

@@ -152,9 +152,8 @@ def _estimates(record: Record) -> Estimates:
 def _errors_kind(header: dict[str, Json]) -> Errors:
     """A file without that entry has the kind in the first word of its `cov_type`."""
     by_word = {"not": "none", "observed": "observed", "outer": "opg", "sandwich,": "robust"}
-    return Errors(
-        header.get("errors_kind") or by_word.get(header["cov_type"].split()[0], "dependent")
-    )
+    kind = header.get("errors_kind") or by_word.get(header["cov_type"].split()[0], "dependent")
+    return Errors(kind)
 
 
 def _no_details() -> NoReturn:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import ClassVar, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,6 +27,8 @@ _REACH = {1: 3.0, 2: 3.2}  # of such a grid, as the root of twice the profile's 
 
 class Fitted(Protocol):
     """What inference needs of a `Fit` or `Fits`."""
+
+    is_single: ClassVar[bool]
 
     @property
     def estimates(self) -> Estimates: ...
@@ -63,7 +65,7 @@ class Profile(Shown):
 
     @property
     def deviance(self) -> np.ndarray:
-        """Twice the fall from the maximum, allowing for any dependence between rows: chi-squared."""
+        """Twice the fall from the maximum, allowing for any dependence among rows: chi-squared."""
         return 2 * self.adjustment * (self.maximum - self.loglik)
 
     def cutoff(self, level: float = 0.95) -> float:
@@ -141,7 +143,8 @@ def profile_limits(fit: Fitted, groups: Sequence[Targets], level: float) -> np.n
     elif np.isnan(limits[estimates.is_maximum]).any():
         message = "Some profile limits are NaN: no maximum was found over the other parameters."
         if estimates.errors_kind == Errors.DEPENDENT:
-            message += " Or the parameter has no sandwich error, which the profile needs to allow for `cov`."
+            message += " Or the parameter has no sandwich error, which the profile needs to allow"
+            message += " for `cov`."
         warnings.warn(message, FitWarning, stacklevel=4)
     return np.where(is_beaten[:, None, None], np.nan, limits)
 
@@ -165,9 +168,9 @@ def _offer(fit: Fitted, task: Task, x: np.ndarray) -> Fitted:
     estimates, better = fit.estimates, fit.of(task.started_at(x))
     values = zip(estimates.layout.names, better.estimates.brief.values[0], strict=True)
     warning = FitWarning(
-        f"Profiling found a higher maximum: the log-likelihood is {better.estimates.loglik[0]:.8g}, not "
-        f"{estimates.loglik[0]:.8g}, at {listing([f'{n} = {v:.6g}' for n, v in values])}. This "
-        "fit's intervals do not hold. Go on with the better fit, which is the `better` of "
+        f"Profiling found a higher maximum: the log-likelihood is {better.estimates.loglik[0]:.8g},"
+        f" not {estimates.loglik[0]:.8g}, at {listing([f'{n} = {v:.6g}' for n, v in values])}. "
+        "This fit's intervals do not hold. Go on with the better fit, which is the `better` of "
         "fit.profile(...) and the `fit` of this warning, or refit from that start."
     )
     warning.fit = better  # type: ignore[attr-defined]
@@ -187,10 +190,8 @@ def profile_of(fit: Fitted, labels: Sequence[str], grid: Grid, reoptimize: bool)
         )
     if reoptimize or grid is None or np.isscalar(grid):
         _require_profile(task, estimates)
-        if estimates.fixed[chosen].any():
-            raise InputError(
-                f"{names[estimates.fixed[chosen].argmax()]!r} is fixed: release it first."
-            )
+        if (is_fixed := estimates.fixed[chosen]).any():
+            raise InputError(f"{names[is_fixed.argmax()]!r} is fixed: release it first.")
     is_adjusted = reoptimize and estimates.errors_kind == Errors.DEPENDENT
     if is_adjusted and not (estimates.brief.errors[0, chosen] > 0).all():
         raise InputError(
@@ -229,9 +230,8 @@ def profile_of(fit: Fitted, labels: Sequence[str], grid: Grid, reoptimize: bool)
 def _adjustment(estimates: Estimates, chosen: np.ndarray, axes: Sequence[np.ndarray]) -> np.ndarray:
     """Chandler and Bate's: in each direction, the fall gets the curvature of the sandwich."""
     assert estimates.cov is not None
-    offsets = (
-        np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1) - estimates.brief.values[0, chosen]
-    )
+    mesh = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
+    offsets = mesh - estimates.brief.values[0, chosen]
     robust, plain = (
         np.einsum("...i,ij,...j", offsets, np.linalg.pinv(cov[0][np.ix_(chosen, chosen)]), offsets)
         for cov in (estimates.cov, estimates.model_cov)
@@ -252,9 +252,8 @@ def _default_axes(
         value, error = estimates.brief.values[0, i], estimates.brief.errors[0, i]
         # With no limit on a side, show the approach from the other one.
         anchor = next((end for end in (low, high) if np.isfinite(end)), value)
-        span = np.nanmin(
-            [3 * abs(value - anchor) or np.nan, 10 * (error if error > 0 else max(abs(anchor), 1))]
-        )
+        widest = 10 * (error if error > 0 else max(abs(anchor), 1))
+        span = np.nanmin([3 * abs(value - anchor) or np.nan, widest])
         ends = np.where(np.isfinite([low, high]), [low, high], [anchor - span, anchor + span])
         first, last = ends.clip(*estimates.layout.limits[:, i])
         axes.append(np.linspace(first, last, count))

@@ -26,10 +26,11 @@ from mlejax.report.archive import FilePath, Record, write
 from mlejax.report.derived import Derived, derived
 from mlejax.report.profiling import parameter_limits
 from mlejax.report.storage import common_record
-from mlejax.report.summary import Shown, wald_columns
+from mlejax.report.summary import Shown
 
 Figure = Any  # a number or an array for a `Fit`; with a leading axis of datasets for `Fits`
 _DIGEST_AT_ONCE = 2**16  # values; for more, the checksums would slow the fit
+_CHANGE_COUNT = {"freq_weights", "sampling_weights", "missing", "unit"}  # options that set `nobs`
 
 
 def without_data(use: str) -> InputError:
@@ -224,9 +225,8 @@ class Results(Shown, ABC):
         It needs no fit of the full model. `cov` is that of this fit unless given.
         """
         task, layout = self.unchanged_task("`score_test`"), self.estimates.layout
-        released = task.start.held & np.isin(
-            layout.value_of_coordinate, layout.elements(labels or None)
-        )
+        is_named = np.isin(layout.value_of_coordinate, layout.elements(labels or None))
+        released = task.start.held & is_named
         if not released.any():
             raise InputError("`score_test` needs parameters to release. Fit with fix={...} first.")
         if cov is not None or task.options.cov is None:
@@ -247,20 +247,12 @@ class Results(Shown, ABC):
         else:
             found = self.of(changed(task, changes))
             notice = found.notice()
-            keeps_count = not changes.keys() & {
-                "freq_weights",
-                "sampling_weights",
-                "missing",
-                "unit",
-            }
-            if (
-                task.options.missing == "drop"
-                and keeps_count
-                and np.sum(found.nobs) < np.sum(self.nobs)
-            ):
+            may_lose_rows = task.options.missing == "drop" and not changes.keys() & _CHANGE_COUNT
+            if may_lose_rows and np.sum(found.nobs) < np.sum(self.nobs):
                 raise InputError(
                     "`refit` keeps the same rows, but the new columns have missing values in some "
-                    "of them. Fit the model with more columns first and refit the smaller one from it."
+                    "of them. Fit the model with more columns first and refit the smaller one "
+                    "from it."
                 )
         if notice:
             warnings.warn(notice, FitWarning, stacklevel=2)
@@ -298,13 +290,3 @@ class Results(Shown, ABC):
             f"Codes of {label}: " + ", ".join(f"{code} = {text}" for code, text in enumerate(texts))
             for label, texts in self.coding.items()
         ]
-
-    def _columns(self, level: float) -> dict[str, np.ndarray]:
-        """The coefficient table. Each column is (datasets, natural values)."""
-        brief = self.estimates.brief
-        return wald_columns(
-            brief.values,
-            brief.errors,
-            self.estimates.wald_limits(level),
-            self.estimates.can_be_zero,
-        )

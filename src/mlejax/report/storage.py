@@ -1,4 +1,4 @@
-"""The parts of a result as a record of plain values, in the format that docs/saving.md describes."""
+"""The parts of a result as a record of plain values, in the format of docs/saving.md."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -41,15 +41,6 @@ def common_record(
         "statuses": _STATUSES.tolist(),
         "sample": digest_to_json(digest),
     }
-    return Record(header, _figures(estimates))
-
-
-def digest_to_json(digest: Digest) -> dict[str, Json]:
-    kind = digest.weight_kind
-    return digest._asdict() | {"weight_kind": kind and str(kind)}
-
-
-def _figures(estimates: Estimates) -> dict[str, np.ndarray]:
     brief = estimates.brief
     figures = {
         "values": brief.values,
@@ -67,7 +58,12 @@ def _figures(estimates: Estimates) -> dict[str, np.ndarray]:
         "independent": estimates.is_independent,
         "limits": estimates.layout.limits,
     }
-    return {name: array for name, array in figures.items() if array is not None}
+    return Record(header, {name: array for name, array in figures.items() if array is not None})
+
+
+def digest_to_json(digest: Digest) -> dict[str, Json]:
+    kind = digest.weight_kind
+    return digest._asdict() | {"weight_kind": kind and str(kind)}
 
 
 def problems_to_json(of_each: Sequence[Sequence[Problem]]) -> list[dict[str, Json]]:

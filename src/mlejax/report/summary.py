@@ -3,9 +3,11 @@
 import math
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from html import escape
+from itertools import cycle
 
 import numpy as np
 
@@ -33,16 +35,11 @@ class Summary:
     footnotes: Sequence[str] = ()
 
     def __repr__(self) -> str:
-        lines = []
-        for notice in self.notices:
-            lines += [
-                textwrap.fill(notice, _WIDTH, subsequent_indent="  ", break_on_hyphens=False),
-                "",
-            ]
+        fill = partial(textwrap.fill, width=_WIDTH, subsequent_indent="  ")
+        lines = [fill(notice, break_on_hyphens=False) + "\n" for notice in self.notices]
         table = _aligned([self.header, *self.rows], left=(0,))
         rule = "-" * max(map(len, table))
-        footnotes = [textwrap.fill(note, _WIDTH, subsequent_indent="  ") for note in self.footnotes]
-        facts = _aligned(self._fact_rows(), left=(0, 1, 2, 3))
+        facts, footnotes = _aligned(self._fact_rows(), left=(0, 1, 2, 3)), map(fill, self.footnotes)
         return "\n".join([*lines, self.title, *facts, *self._ruled(table, rule), *footnotes])
 
     def _ruled(self, table: list[str], rule: str) -> list[str]:
@@ -69,20 +66,14 @@ class Summary:
     def _repr_html_(self) -> str:
         # No colours but a border, so that light and dark themes both read well.
         box = "border-left:4px solid #d9822b;padding:2px 10px;margin:6px 0;max-width:52em"
-        notices = "".join(f'<div style="{box}">{_prose(notice)}</div>' for notice in self.notices)
-        facts = "".join(
-            "<tr>"
-            + "".join(
-                f"<{t} {_LEFT}>{_html(c)}</{t}>" for t, c in zip(("th", "td") * 2, row, strict=True)
-            )
-            + "</tr>"
-            for row in self._fact_rows()
-        )
+        prose = (re.sub(r"`([^`]+)`", r"<code>\1</code>", _html(notice)) for notice in self.notices)
+        notices = "".join(f'<div style="{box}">{text}</div>' for text in prose)
+        facts = "".join(_html_row(row, ["th", "td"], _LEFT) for row in self._fact_rows())
         footnotes = "".join(f"<p>{_html(note)}</p>" for note in self.footnotes)
-        body = "".join(_html_row(row, "td") for row in self.rows)
+        body = "".join(_html_row(row, ["td"]) for row in self.rows)
         return (
             f"<div>{notices}<p><b>{_html(self.title)}</b></p><table>{facts}</table>"
-            f"<table><thead>{_html_row(self.header, 'th')}</thead>"
+            f"<table><thead>{_html_row(self.header, ['th'])}</thead>"
             f"<tbody>{body}</tbody></table>{footnotes}</div>"
         )
 
@@ -105,15 +96,10 @@ def _html(text: str) -> str:
     return escape(text).replace("$", "<span>$</span>")
 
 
-def _prose(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", _html(text))
-
-
-def _html_row(cells: Sequence[str], tag: str) -> str:
-    aligned = zip(cells, [_LEFT] + [_RIGHT] * len(cells), strict=False)
-    return (
-        "<tr>" + "".join(f"<{tag} {side}>{_html(cell)}</{tag}>" for cell, side in aligned) + "</tr>"
-    )
+def _html_row(cells: Sequence[str], tags: Sequence[str], side: str = _RIGHT) -> str:
+    """The cells take the `tags` in turn, and all but the first are aligned to `side`."""
+    styled = zip(cells, cycle(tags), [_LEFT] + [side] * len(cells))
+    return f"<tr>{''.join(f'<{tag} {s}>{_html(cell)}</{tag}>' for cell, tag, s in styled)}</tr>"
 
 
 def _aligned(rows: Sequence[Sequence[str]], left: tuple[int, ...]) -> list[str]:
@@ -131,29 +117,22 @@ def number(value: float, style: str = ".7g") -> str:
     return "." if np.isnan(value) else format(value, style)
 
 
-def shown_rows(count: int) -> tuple[range, list[str]]:
-    """The rows of a long table to show, and a first cell that stands for the others."""
+def shown_rows(count: int, row: Callable[[int], list[str]]) -> list[list[str]]:
+    """The `row` at each position. A long table is cut short by one that stands for the others."""
     if count <= _MOST_ROWS:
-        return range(count), []
-    return range(_MOST_ROWS // 4), [f"({count - _MOST_ROWS // 4:,} more)"]
+        return [row(i) for i in range(count)]
+    rows = [row(i) for i in range(_MOST_ROWS // 4)]
+    return [*rows, [f"({count - len(rows):,} more)"] + [""] * (len(rows[0]) - 1)]
 
 
 def wald_columns(
-    values: np.ndarray,
-    errors: np.ndarray,
-    limits: np.ndarray,
-    can_be_zero: np.ndarray | bool = True,
+    values: np.ndarray, errors: np.ndarray, limits: np.ndarray, can_be_zero: np.ndarray | bool
 ) -> dict[str, np.ndarray]:
     """The columns of a coefficient table. There is no z test against the end of a range."""
     z = values / np.where((errors > 0) & can_be_zero, errors, np.nan)
-    tests = {"z": z, "pvalue": np.vectorize(math.erfc, [float])(np.abs(z) / math.sqrt(2))}
-    return {
-        "estimate": values,
-        "se": errors,
-        **tests,
-        "lower": limits[..., 0],
-        "upper": limits[..., 1],
-    }
+    p = np.vectorize(math.erfc, [float])(np.abs(z) / math.sqrt(2))
+    lower, upper = limits.T
+    return {"estimate": values, "se": errors, "z": z, "pvalue": p, "lower": lower, "upper": upper}
 
 
 def header(level: float) -> list[str]:
