@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlejax.compile.derivatives import Kind
+from mlejax.compile.derivatives import Basis, Kind
 from mlejax.diagnose.examine import diagnose
 from mlejax.diagnose.verdict import Context
 from mlejax.infer.delta import Curve
@@ -79,12 +79,7 @@ class _Tied(Objective):
         self.cost, self.rows = self.inner.cost, self.inner.rows
 
     def sums(
-        self,
-        kind: str,
-        x: np.ndarray,
-        datasets: np.ndarray,
-        basis: np.ndarray | None,
-        absorb_zeros: bool,
+        self, kind: Kind, x: np.ndarray, datasets: np.ndarray, basis: Basis, absorb_zeros: bool
     ) -> np.ndarray:
         _, value, gradient, information = self.pins.problems[datasets].at(x)
         own = self.pins.index[datasets].T, self.centre[datasets].T, self.stiffness[datasets].T

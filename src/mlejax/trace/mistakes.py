@@ -43,6 +43,12 @@ class _Linear:
         for op in program.ops:
             if not self.smooth.isdisjoint(op.inputs):
                 self.smooth.update(s for s in op.outputs if program.types[s].dtype == np.float64)
+        # A mean may also be over fewer terms than rows, over groups, or over a matrix of terms.
+        sums = [op for op in program.ops if op.name == "reduce_sum"]
+        summed = [op.inputs[0] for op in sums if not program.types[op.outputs[0]].shape]
+        terms = self.smooth & self.from_rows & {*program.outputs, *summed}
+        sizes = (math.prod(program.types[slot].shape) for slot in terms)
+        self.counts |= {size for size in sizes if size >= _LARGE}
         self.power = cache(self._power)
 
     def parts(self) -> Iterator[_Part]:
@@ -92,6 +98,8 @@ class _Linear:
                 return self.power(op.inputs[0]) + is_over_rows
             case "mul":
                 return sum(map(self._as_multiplier, op.inputs))
+            case "div" if op.inputs[1] in self.program.literals and self.power(op.inputs[0]) > 0:
+                return 0  # a total over its degrees of freedom, however they were counted
             case "div":
                 return self._as_multiplier(op.inputs[0]) - self.power(op.inputs[1])
             case "integer_pow":

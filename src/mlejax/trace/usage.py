@@ -47,7 +47,11 @@ def usages(traced: Capture | Likelihood, labels: Collection[str]) -> dict[str, U
     left = _follow(program, sources, ranges, uses)
     uses.computed_with.update(codes.label for own in left for codes in own)
     neighbours = defaultdict[str, set[tuple[str, int]]](set)
+    lengths: dict[str, int] = {}
     for (*_, shape), indices in uses.lookups.items():
+        for label, axis in indices:
+            if shape and not axis:
+                lengths[label] = min(lengths.get(label, shape[0]), min(shape))
         for one, other in ((a, b) for a in indices for b in indices if a.label != b.label):
             if one.axis == other.axis:
                 uses.partners[one.label].add(other.label)
@@ -59,6 +63,7 @@ def usages(traced: Capture | Likelihood, labels: Collection[str]) -> dict[str, U
             k in uses.compared,
             frozenset(uses.partners[k]),
             frozenset(neighbours[k]),
+            lengths.get(k, 0),
         )
         for k in labels
     }
@@ -105,11 +110,18 @@ def _note_comparison(
         for one, other in ((first, second), (second, first)):
             for codes in one:
                 uses.partners[codes.label].update(partner.label for partner in other)
-    elif not ranges.isdisjoint(op.inputs):
+    elif op.name in ("eq", "ne") and not ranges.isdisjoint(op.inputs):
         table = next(slot for slot in op.inputs if slot in ranges)
         uses.lookups[id(program), table, ()] |= {c for c in first | second if c.axis is not None}
-    elif not (op.name == "lt" and program.literals.get(op.inputs[1]) == 0):  # as every lookup does
+    elif not _wraps_index(program, op):
         uses.compared.update(codes.label for codes in first | second)
+
+
+def _wraps_index(program: Program, test: Op) -> bool:
+    """Every lookup compares its index with 0, to count a negative one from the end."""
+    readers = [op for op in program.ops if test.outputs[0] in op.inputs]
+    is_choice = all(op.name == "select_n" and op.inputs[1] == test.inputs[0] for op in readers)
+    return is_choice and test.name == "lt" and program.literals.get(test.inputs[1]) == 0
 
 
 def _passed_on(program: Program, op: Op, operands: list[set[_Codes]], uses: _Uses) -> set[_Codes]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlejax.arrays import Array, aligned_empty
 from mlejax.compile.cache import Style, kernel, signature
-from mlejax.compile.derivatives import Kind
+from mlejax.compile.derivatives import Basis, Kind
 from mlejax.compile.kernels import Kernels
 from mlejax.compile.xla import compiler_options
 from mlejax.fitting.options import Options
@@ -134,12 +134,7 @@ class LaneObjective(Objective):
         return self._each_part(run, len(datasets), self.chunk)
 
     def sums(
-        self,
-        kind: Kind,
-        x: np.ndarray,
-        datasets: np.ndarray,
-        basis: np.ndarray | None,
-        absorb_zeros: bool,
+        self, kind: Kind, x: np.ndarray, datasets: np.ndarray, basis: Basis, absorb_zeros: bool
     ) -> np.ndarray:
         is_plain = kind in (Kind.GRADIENT, Kind.HESSIAN) and basis is None
         is_plain &= absorb_zeros == self.absorbs_zeros
