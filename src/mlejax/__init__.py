@@ -10,7 +10,6 @@ from mlejax.decorator import Model, model
 from mlejax.diagnose.messages import Problem
 from mlejax.errors import FitWarning, InputError
 from mlejax.fitting.cov_options import cluster, hac, robust, survey
-from mlejax.latent.integration import RandomEffect
 from mlejax.parameters.declarations import (
     bounded,
     coefficients,
@@ -27,6 +26,7 @@ from mlejax.report.estimate_plots import plot_coefficients
 from mlejax.report.fit import Fit, MixedFit
 from mlejax.report.fits import Fits
 from mlejax.report.loading import load
+from mlejax.report.mixed import RandomEffect
 
 jax.config.update("jax_enable_x64", True)
 

@@ -20,3 +20,9 @@ def aligned_empty(shape: Shape, dtype: DTypeLike) -> np.ndarray:
     memory = np.empty(size + BOUNDARY, np.uint8)
     skip = -memory.ctypes.data % BOUNDARY
     return memory[skip : skip + size].view(dtype).reshape(shape)
+
+
+def spread_rows(total: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """One random row from each of `count` equal stretches, which suits sorted data too."""
+    edges = np.arange(count + 1) * total // count
+    return edges[:-1] + (rng.random(count) * np.diff(edges)).astype(int)

@@ -1,12 +1,11 @@
 """The decorator, and the model that it makes."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
 from mlejax.arrays import PyTree
-from mlejax.errors import FitWarning, InputError
+from mlejax.errors import FitWarning, InputError, warn
 from mlejax.fitting.prepare import prepare
 from mlejax.fitting.traced import traced_maximum
 from mlejax.parameters.specification import Function, specify
@@ -97,7 +96,7 @@ class Model(PicklableModel):
 
 def _announced(result: Result) -> Result:
     if notice := result.notice():
-        warnings.warn(notice, FitWarning, stacklevel=3)
+        warn(FitWarning(notice))
     return result
 
 

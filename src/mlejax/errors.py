@@ -1,8 +1,12 @@
 """The exception and the warning that users meet, and the phrases their messages share."""
 
 import difflib
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from inspect import currentframe
+from itertools import takewhile
+from traceback import walk_stack
 
 import numpy as np
 
@@ -13,6 +17,13 @@ class InputError(ValueError):
 
 class FitWarning(UserWarning):
     """A fit has problems. `Fit.problems` holds the same messages as records."""
+
+
+def warn(warning: FitWarning) -> None:
+    """Point `warning` at the user's own line, however deep in the package it arose."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe()))
+    depth = len(list(takewhile(lambda name: name.partition(".")[0] == "mlejax", modules)))
+    warnings.warn(warning, stacklevel=depth + 1)
 
 
 def listing(items: Sequence[object] | np.ndarray, limit: int = 10) -> str:

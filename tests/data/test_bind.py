@@ -14,11 +14,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from mlejax.data.column import widened
-from mlejax.data.finite import require_finite
 from mlejax.data.reader import Reader
 from mlejax.data.records import Request
 from mlejax.data.single import bind
 from mlejax.data.table import shared
+from mlejax.data.validity import require_finite
 from mlejax.errors import InputError
 
 TABLE = {"y": [1.0, 2.0, 4.0, 8.0], "âge (y)": [3, 1, 2, 5], "g": ["b", "a", "c", "a"]}

@@ -310,3 +310,11 @@ def test_a_simulator_gets_new_random_effects_for_its_rows():
     fit = groups.fit(g=g, y=2 * rng.normal(size=40)[g] + rng.normal(size=200))
     draws = fit.bootstrap(300, simulate=lambda rng, mu, sd, u: {"y": rng.normal(mu + sd * u)})
     assert draws.se["mu"] == pytest.approx(fit.se["mu"], rel=0.15)
+
+
+def test_a_warning_points_at_the_users_line():
+    with pytest.warns(mle.FitWarning) as caught:
+        fit = regression.fit(FIRMS, X="~ x + I(2 * x) + I(z > 0)")
+        fit.refit(cov="robust")
+        fit.margins(lambda beta, X: X @ beta, columns="z")
+    assert [own.filename for own in caught] == [__file__] * 3

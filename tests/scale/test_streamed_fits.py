@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scale_models import assert_answer, logit, logit_answer, logit_data, normal, normal_answer
 
 import mlejax as mle
-from mlejax.data import chunks, streamed
+from mlejax.data import streamed
 
 ROWS = 20_000
 FORMULA = "~ a + b"
@@ -20,7 +20,7 @@ FORMULA = "~ a + b"
 @pytest.fixture(autouse=True)
 def little_memory(monkeypatch):
     """Make a small stream span several chunks and overflow the sample kept in memory."""
-    monkeypatch.setattr(chunks, "_MOST_ROWS", 4096)
+    monkeypatch.setattr(streamed, "_MOST_ROWS", 4096)
     monkeypatch.setattr(streamed, "_SAMPLE_BYTES", 2**18)
 
 

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from mlejax.arrays import Array
 from mlejax.compile.designs import summed
-from mlejax.compile.row_derivatives import pairs
+from mlejax.compile.row_terms import pairs
 from mlejax.compile.unrolling import on_columns
 from mlejax.compile.xla import stored, with_shared_work_stored
 from mlejax.trace.program import Program

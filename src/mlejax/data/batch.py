@@ -8,10 +8,10 @@ from typing import Self
 import numpy as np
 
 from mlejax.arrays import PyTree
+from mlejax.data.checksums import Checksums, Digest
 from mlejax.data.codes import Codings, recoded, recoded_leaves
 from mlejax.data.column import Column
 from mlejax.data.datasets import Datasets, all_values, unusable
-from mlejax.data.digest import Checksums, Digest
 from mlejax.data.grouping import dense_codes, require_group_labels
 from mlejax.data.interface import FILL_IN, Data, OneDataset
 from mlejax.data.reader import Reader

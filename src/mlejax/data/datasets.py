@@ -8,9 +8,8 @@ import jax
 import numpy as np
 
 from mlejax.arrays import Array, PyTree
-from mlejax.data.finite import nonfinite_rows, require_finite
 from mlejax.data.records import Dataset, Ragged
-from mlejax.data.weights import ALL_ZERO, require_weights
+from mlejax.data.validity import ALL_ZERO, nonfinite_rows, require_finite, require_weights
 from mlejax.errors import InputError
 
 

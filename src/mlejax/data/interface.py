@@ -9,9 +9,9 @@ import numpy as np
 from narwhals import dependencies as installed
 
 from mlejax.arrays import PyTree
+from mlejax.data.checksums import Checksums, Digest
 from mlejax.data.codes import Codings, recoded
 from mlejax.data.column import Column
-from mlejax.data.digest import Checksums, Digest
 from mlejax.data.grouping import Grouping, require_group_labels
 from mlejax.data.reader import Reader
 from mlejax.data.records import Dataset, Request

@@ -15,7 +15,7 @@ from mlejax.data.reader import Reader
 from mlejax.data.records import Dataset, Ragged, Request
 from mlejax.data.single import ALL_DROPPED, FILL_OR_DROP, cannot_line_up, encode
 from mlejax.data.table import Shared
-from mlejax.data.weights import weight_faults
+from mlejax.data.validity import weight_faults
 from mlejax.errors import InputError, listing
 
 _MARK_SHARED = "Mark data that is common to all datasets with mle.shared."

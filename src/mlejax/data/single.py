@@ -12,7 +12,7 @@ from mlejax.data.gather import Inputs, gather
 from mlejax.data.labels import refuse_misread, require_numbers, require_one_spelling
 from mlejax.data.reader import Reader
 from mlejax.data.records import BYSTANDER, Dataset, Ragged, Request
-from mlejax.data.weights import ALL_ZERO, require_weights
+from mlejax.data.validity import ALL_ZERO, require_weights
 from mlejax.errors import InputError, listing
 
 ALL_DROPPED = 'Every row has a missing value, so missing="drop" leaves nothing to fit.'

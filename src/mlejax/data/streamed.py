@@ -1,17 +1,20 @@
-"""A stream as `Data`. One pass surveys it; later ones hand out chunks of one size and type."""
+"""A stream as `Data`. One pass surveys it; later ones hand out chunks of one size and type.
 
-from collections.abc import Collection, Generator, Iterator, Sequence
+Kernels have fixed shapes, so otherwise small chunks would be mostly padding, and each new size
+would compile again.
+"""
+
+import math
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 
-from mlejax.arrays import PyTree
-from mlejax.data.chunks import chunk_rows, recut
+from mlejax.arrays import PyTree, aligned_empty, spread_rows
+from mlejax.data.checksums import Checksums, Digest
 from mlejax.data.column import Column
-from mlejax.data.digest import Checksums, Digest
-from mlejax.data.finite import require_finite
 from mlejax.data.gather import gather
 from mlejax.data.interface import Data
 from mlejax.data.passes import (
@@ -25,13 +28,14 @@ from mlejax.data.passes import (
 )
 from mlejax.data.reader import Reader
 from mlejax.data.records import Dataset, Request
-from mlejax.data.sampling import spread_rows
 from mlejax.data.single import encode
 from mlejax.data.sources import Stream
-from mlejax.data.weights import ALL_ZERO, require_weights
+from mlejax.data.validity import ALL_ZERO, require_finite, require_weights
 from mlejax.errors import InputError
 
 _SAMPLE_BYTES = 2**26
+_CHUNK_VALUES = 2**22
+_MOST_ROWS = 2**18
 
 
 class Survey(NamedTuple):
@@ -166,3 +170,43 @@ def _in_types_of(model: Dataset, chunk: Dataset) -> Dataset:
 
     own = jax.tree.map_with_path(conform, chunk.unshared, model.unshared)
     return replace(chunk, arguments=chunk.arguments | own)
+
+
+def chunk_rows(chunk: Dataset) -> int:
+    """A power of two, which blocks of rows divide without remainder."""
+    width = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(_with_rows(chunk)[0]))
+    return 2 ** int(np.log2(np.clip(_CHUNK_VALUES // width, 1, _MOST_ROWS)))
+
+
+def recut(chunks: Iterable[Dataset], rows: int) -> Iterator[Dataset]:
+    """The same rows, `rows` at a time. In each chunk `kept` holds their positions in the stream."""
+    filled, room = 0, list[np.ndarray]()
+    for chunk in chunks:
+        arrays, structure = jax.tree.flatten(_with_rows(chunk))
+        first, length = 0, len(arrays[0])
+        while first < length:
+            room = room or [aligned_empty((rows, *a.shape[1:]), a.dtype) for a in arrays]
+            count = min(rows - filled, length - first)
+            for target, array in zip(room, arrays, strict=True):
+                target[filled : filled + count] = array[first : first + count]
+            first, filled = first + count, filled + count
+            if filled == rows:
+                yield _refilled(chunk, *jax.tree.unflatten(structure, room))
+                filled, room = 0, []
+    if filled:
+        yield _refilled(chunk, *jax.tree.unflatten(structure, [a[:filled] for a in room]))
+
+
+def _with_rows(chunk: Dataset) -> tuple[dict[str, PyTree], np.ndarray | None, np.ndarray]:
+    """The arguments that come from the stream, the weights, and the rows' positions."""
+    trees = chunk.unshared.items()
+    own = {name: tree for name, tree in trees if any(map(np.ndim, jax.tree.leaves(tree)))}
+    kept = np.arange(chunk.rows) if chunk.kept is None else chunk.kept
+    return own, chunk.weights, chunk.offset + kept
+
+
+def _refilled(
+    chunk: Dataset, own: dict[str, PyTree], weights: np.ndarray | None, positions: np.ndarray
+) -> Dataset:
+    arguments = chunk.arguments | own
+    return replace(chunk, arguments=arguments, weights=weights, kept=positions, offset=0)

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlejax.arrays import Array, PyTree
-from mlejax.data.finite import require_finite
 from mlejax.data.interface import OneDataset
 from mlejax.data.reader import Reader
 from mlejax.data.records import Dataset, Request
 from mlejax.data.single import bind
 from mlejax.data.table import Shared, unmarked
+from mlejax.data.validity import require_finite
 from mlejax.errors import InputError
 
 

@@ -5,8 +5,8 @@ import numpy as np
 from mlejax.compile.derivatives import Kind
 from mlejax.data.batch import ManyDatasets
 from mlejax.data.datasets import why_bad
-from mlejax.data.finite import require_finite
 from mlejax.data.interface import OneDataset
+from mlejax.data.validity import require_finite
 from mlejax.diagnose.messages import Problem, multimodal, perfectly_predicted, problems_of
 from mlejax.diagnose.verdict import Cause
 from mlejax.errors import InputError, row_listing

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from mlejax.data.finite import require_finite
 from mlejax.data.streamed import StreamedData
+from mlejax.data.validity import require_finite
 from mlejax.errors import InputError
 from mlejax.fitting.batches.buckets import Bucket, as_index
 from mlejax.fitting.batches.compiled import LaneObjective, Supply, compiled_rules

@@ -5,12 +5,12 @@ from dataclasses import replace
 from mlejax.arrays import PyTree
 from mlejax.compile.tracing import Trace, Tracer, with_mask
 from mlejax.data.batch import ManyDatasets
+from mlejax.data.checksums import Watch
 from mlejax.data.codes import codings_for
-from mlejax.data.finite import require_finite
 from mlejax.data.interface import Data, OneDataset
 from mlejax.data.reading import Method, read
 from mlejax.data.single import FILL_OR_DROP
-from mlejax.data.watch import Watch
+from mlejax.data.validity import require_finite
 from mlejax.errors import InputError
 from mlejax.fitting.batches.buckets import sort_into_buckets
 from mlejax.fitting.checks import check_before, require_supported

@@ -9,11 +9,10 @@ import numpy as np
 
 from mlejax.arrays import PyTree
 from mlejax.compile.tracing import Trace, Tracer
-from mlejax.data.digest import Digest
+from mlejax.data.checksums import Digest, Watch
 from mlejax.data.interface import Data
 from mlejax.data.labels import MOST_SHOWN
 from mlejax.data.records import WeightKind
-from mlejax.data.watch import Watch
 from mlejax.diagnose.verdict import Context
 from mlejax.fitting.batches.buckets import Bucket
 from mlejax.fitting.options import Keywords, Options

@@ -25,8 +25,7 @@ from mlejax.fitting.options import Keywords, bears_on_data, split_keywords, with
 from mlejax.fitting.prepare import prepare_on
 from mlejax.fitting.processes import failing_together
 from mlejax.fitting.task import Task
-from mlejax.objective.lanes import Lanes
-from mlejax.objective.shared_rows import SharedRowsForm
+from mlejax.objective.lanes import Lanes, SharedRowsForm
 from mlejax.parameters.starts import combined_fixes
 from mlejax.trace.likelihood import Likelihood
 

@@ -18,8 +18,7 @@ from mlejax.fitting.maximise import maximise
 from mlejax.fitting.starts import read_only
 from mlejax.fitting.task import Task
 from mlejax.fitting.variants import Weights, reweighted, simulated
-from mlejax.infer.score_passes import score_passes
-from mlejax.infer.score_variance import cluster_totals
+from mlejax.infer.score_variance import cluster_totals, score_passes
 from mlejax.parameters.specification import Function, chosen_arguments
 
 _RUN_VALUES, _LONGEST_RUN = 2**14, 32

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy
 
-from mlejax.data.digest import Digest
+from mlejax.data.checksums import Digest
 from mlejax.data.interface import OneDataset
 from mlejax.data.records import WeightKind
 from mlejax.data.streamed import StreamedData
@@ -17,7 +17,7 @@ from mlejax.fitting.task import Task
 from mlejax.infer.covariance import dependent_variance, inverse
 from mlejax.infer.hypotheses import NO_MAXIMUM, ChiSquaredTest, concluded
 from mlejax.infer.score_variance import crossed, with_codes
-from mlejax.objective.scores import Scores
+from mlejax.objective.interface import Scores
 
 _SLACK = 1e-5  # by which rounding may put the restricted log-likelihood above the full one
 _ROUNDING = 1e-12  # of a log-likelihood

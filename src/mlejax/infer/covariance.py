@@ -12,13 +12,13 @@ from mlejax.fitting.cov_options import NO_FACTOR, SMALLEST, Cluster, Cov, Hac, S
 from mlejax.fitting.estimates import Errors, Estimates
 from mlejax.fitting.task import Task
 from mlejax.infer.rank import RANK_DEFICIENT, Evidence, deficiencies
-from mlejax.infer.score_passes import score_passes
 from mlejax.infer.score_variance import (
     Passes,
     bartlett,
     cluster_totals,
     clustered,
     crossings,
+    score_passes,
     stratified,
 )
 from mlejax.objective.threads import serial_blas

@@ -1,6 +1,5 @@
 """Average marginal effects, taken in the columns of the user's table."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,7 +18,7 @@ from mlejax.data.reader import Reader
 from mlejax.data.records import Dataset, Request
 from mlejax.data.single import bind
 from mlejax.data.streamed import StreamedData
-from mlejax.errors import FitWarning, InputError, listing, suggestion
+from mlejax.errors import FitWarning, InputError, listing, suggestion, warn
 from mlejax.fitting.task import Task
 from mlejax.infer.predictions import Prediction
 
@@ -152,7 +151,7 @@ def _slope(name: str, variable: Variable) -> Iterator[tuple[str, tuple[Arguments
             f"The formula has no slope in {name!r} at these rows, as where it enters by steps, "
             "so its effect is NaN. Store the step as a column of 0 and 1 to get its contrast."
         )
-        warnings.warn(message, FitWarning, stacklevel=5)
+        warn(FitWarning(message))
         rates = jax.tree.map(lambda own: own * np.nan, rates)
     yield name, (here, rates)
 

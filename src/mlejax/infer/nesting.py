@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from mlejax.data.sampling import spread_rows
+from mlejax.arrays import spread_rows
 from mlejax.errors import InputError
 from mlejax.fitting.estimates import Estimates
 from mlejax.fitting.task import Task

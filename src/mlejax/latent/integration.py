@@ -5,7 +5,6 @@ With one grouping its terms are the groups. Otherwise it is a single total.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,18 +26,6 @@ from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.terms import Terms
 
 UNIT = "unit="  # among the names of the groupings; no random effect can be called this
-
-
-class RandomEffect(NamedTuple):
-    """One random effect's groups, on the standard normal scale that the function sees.
-
-    `mode` is the most probable value given the data and the estimates. `se` comes from the
-    curvature there, and leaves out the uncertainty of the estimates.
-    """
-
-    keys: np.ndarray
-    mode: np.ndarray  # (groups,) or (groups, size)
-    se: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,8 +81,8 @@ class Integration:
         weights = None if dataset.weights is None else dataset.weights[units.order[units.starts]]
         return units.count * replace(dataset, weights=weights).mean_count
 
-    def effects(self, dataset: Dataset, theta: np.ndarray) -> dict[str, RandomEffect]:
-        """The conditional modes at the natural values `theta`."""
+    def effects(self, dataset: Dataset, theta: np.ndarray) -> dict[str, tuple[np.ndarray, ...]]:
+        """Each effect's keys, conditional modes and their errors, at the natural values `theta`."""
         if not self.factors:
             return {}
         modes, variances = computed(lambda theta: self.marginal(dataset).modes(theta), theta)
@@ -106,7 +93,7 @@ class Integration:
                 last = first + (size or 1) * factor.grouping.count
                 own, first = both[:, first:last], last
                 own = own if size is None else own.reshape(2, size, -1).swapaxes(1, 2)
-                found[name] = RandomEffect(self.groupings[name].keys, *own)
+                found[name] = self.groupings[name].keys, *own
         return found
 
     def why_not_finite(self) -> str:

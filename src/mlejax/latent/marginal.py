@@ -1,20 +1,68 @@
 """The likelihood that remains when effects and coefficients have been integrated out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.data.grouping import Grouping
+from mlejax.data.grouping import Grouping, lookup
 from mlejax.errors import InputError
 from mlejax.latent.conditional import Evaluate, Evaluated
 from mlejax.latent.crossed import MOST_DENSE, Crossed, Eliminated, Structure, structure
-from mlejax.latent.modes import Peak, peak
+from mlejax.latent.factors import Damping, Large, damped, large
+from mlejax.latent.modes import Curvature, Expansion, Integrand, Peak, expanded, peak, slopes
 from mlejax.latent.quadrature import group_integrals, group_peaks
-from mlejax.latent.restricted import Whole, restricted_loglik, with_coefficients
+
+Dense = TypeVar("Dense", Large, Eliminated)  # factors whose last coordinates may be coefficients
+
+
+@dataclass(frozen=True, eq=False)
+class Whole:
+    """A log-likelihood of any form as a function of its coefficients: a batch of one."""
+
+    total: Callable[[jax.Array], jax.Array]
+
+    def gradient(self, u: jax.Array) -> jax.Array:
+        return slopes(lambda shift: self.total(u[:, 0] + shift), len(u))[:, None]
+
+    def expansion(self, u: jax.Array) -> Expansion[jax.Array]:
+        value, gradient, curvature = expanded(lambda shift: self.total(u[:, 0] + shift), len(u))
+        return Expansion(value[None], gradient[:, None], curvature)
+
+    def factor(
+        self, curvature: jax.Array, damping: Damping = None, same: Large | None = None
+    ) -> Large:
+        return large(damped(curvature, damping), same)
+
+
+def with_coefficients(theta: jax.Array, positions: np.ndarray, values: jax.Array) -> jax.Array:
+    if not len(positions):
+        return theta
+    source = np.arange(len(theta))
+    source[positions] = len(theta) + np.arange(len(positions))
+    return lookup(jnp.concatenate([theta, values]), source)
+
+
+def restricted_loglik(
+    at: Callable[[jax.Array], Integrand[Curvature, Dense]],
+    effects: int,
+    positions: np.ndarray,
+    theta: jax.Array,
+) -> jax.Array:
+    """The integral over `effects` coordinates and then the coefficients at `positions`.
+
+    That does not depend on the coefficients' values in `theta`. Subtracting half their squared
+    distance from the mode, in standard errors, changes neither the maximum nor the profile of
+    any other parameter, and lets them be estimated, labelled and profiled like the rest.
+    """
+    given = lookup(theta, positions)
+    top = peak(at, theta, jnp.concatenate([jnp.zeros(effects), given])[:, None])
+    distance = top.factor.last_distance(given - top.mode[effects:, 0])
+    return top.laplace()[0] + (len(positions) * np.log(2 * np.pi) - distance) / 2
 
 
 @dataclass(frozen=True, eq=False)

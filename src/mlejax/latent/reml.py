@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from mlejax.data.digest import checksum
+from mlejax.data.checksums import checksum
 from mlejax.data.records import Dataset
 from mlejax.errors import InputError
 from mlejax.parameters.layout import Labels, Layout

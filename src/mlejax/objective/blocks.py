@@ -14,8 +14,7 @@ from mlejax.arrays import Array
 from mlejax.compile.derivatives import Basis, Kind, Parts, Summand
 from mlejax.compile.kernels import Kernels, operations, widen, widest
 from mlejax.objective.feeds import Block, Feed, opened
-from mlejax.objective.interface import Objective
-from mlejax.objective.scores import ScorePass, Scores, unpacked
+from mlejax.objective.interface import Objective, ScorePass, Scores, unpacked
 from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.program import Arrays
 from mlejax.trace.rows import RowForm

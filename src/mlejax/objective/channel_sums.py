@@ -1,4 +1,4 @@
-"""One block's value, gradient and matrix in the channels' coefficients.
+"""One block's value, gradient, matrix and scores in the channels' coefficients.
 
 The results are the value, the gradient channel by channel, and the matrix's blocks on and
 above the diagonal. There are two routes to them, around the same row derivatives: wholly in
@@ -6,7 +6,7 @@ compiled code, or with the products on the user's own matrices in BLAS, which co
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -17,13 +17,16 @@ from jax.typing import ArrayLike
 
 from mlejax.arrays import Array
 from mlejax.compile import designs
+from mlejax.compile.chain import Jacobian
 from mlejax.compile.derivatives import Kind
 from mlejax.compile.designs import TILE, Design, host_crossed, lookup_design, summed
-from mlejax.compile.row_derivatives import pairs, positions
+from mlejax.compile.row_terms import pairs, positions
 from mlejax.compile.unrolling import elements, on_columns
 from mlejax.objective.blocks import nan_flags
 from mlejax.objective.devices import window_span
-from mlejax.objective.feeds import Block, Rows, opened
+from mlejax.objective.feeds import Block, HostFeed, Rows, opened
+from mlejax.objective.interface import Scores
+from mlejax.objective.threads import in_parallel
 from mlejax.trace.channels import Channels
 from mlejax.trace.program import Arrays, Program
 
@@ -31,6 +34,8 @@ _WIDE, _WIDE_ALONE = 32, 96  # coefficients, for a pass with a matrix and for on
 _TILE_VALUES = 2**15
 TILED_BLOCK = 8192  # rows. Tiles that hold only padding are skipped, so no block need be shorter.
 RowKernel = Callable[[Arrays, Block], Sequence[jax.Array]]  # (the channels' values, block)
+_VIEWED_VALUES = 2**24  # in one piece of a matrix that is used where it lies
+_COPIED_VALUES = 2**20  # in one that must first be converted
 
 
 @dataclass(frozen=True, eq=False)
@@ -211,3 +216,36 @@ def blas_sums(plan: Pass, rows: RowKernel, coefficients: np.ndarray, block: Bloc
         for (a, b), result in zip(sides, found, strict=False)
     )
     return np.concatenate([[value], *products])
+
+
+def factored_scores(
+    plan: Pass, feed: HostFeed, kernel: RowKernel, coefficients: np.ndarray, jacobian: Jacobian
+) -> Iterator[Scores]:
+    """`kernel` is `row_slopes`, compiled. The blocks of `feed` have the size of the `plan`."""
+    parts = [coefficients[span] for span in plan.channels.spans]
+
+    def slopes_from(first: int) -> np.ndarray:
+        block = feed.block(first)
+        values = [
+            part[0] if at is None else np.asarray(block.columns[at]).reshape(plan.size, -1) @ part
+            for at, part in zip(plan.matrices, parts, strict=True)
+        ]
+        slopes = kernel(values, plan.without_matrices(block))
+        return np.stack([np.asarray(slope)[: block.span[2]] for slope in slopes])
+
+    used = (feed.columns[at] for at in plan.matrices if at is not None)
+    is_viewed = all(matrix.flags.c_contiguous and matrix.dtype == float for matrix in used)
+    most = (_VIEWED_VALUES if is_viewed else _COPIED_VALUES) // len(coefficients)
+    step, apply = plan.size * max(1, most // plan.size), map if feed.in_turn else in_parallel
+    for first in range(0, feed.count, step):
+        rows = slice(first, min(first + step, feed.count))
+        slopes = np.concatenate(list(apply(slopes_from, range(first, rows.stop, plan.size))), 1)
+        ones = np.ones(slopes.shape[1])
+        designs = [ones if at is None else feed.columns[at][rows] for at in plan.matrices]
+        factors = [(s, d.reshape(len(ones), -1)) for s, d in zip(slopes, designs, strict=True)]
+        weights = ones if feed.weights is None else feed.weights[rows]
+        yield Scores(weights, factors, jacobian)
+
+
+def row_slopes(plan: Pass, fixed_inputs: Arrays, values: Arrays, block: Block) -> list[jax.Array]:
+    return row_results(plan, values, fixed_inputs, opened(block, plan.size))[1]

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlejax.arrays import Array
-from mlejax.compile.row_derivatives import MOST_SCALARS
+from mlejax.compile.row_terms import MOST_SCALARS
 from mlejax.compile.tracing import Tracer, with_mask
 from mlejax.compile.unrolling import TooLarge
-from mlejax.data.finite import require_finite
 from mlejax.data.records import Dataset
 from mlejax.data.streamed import StreamedData
+from mlejax.data.validity import require_finite
 from mlejax.objective import processes
 from mlejax.objective.blocks import BlockObjective
 from mlejax.objective.devices import device_feed

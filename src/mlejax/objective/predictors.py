@@ -18,18 +18,23 @@ from mlejax.compile.chain import Jacobian, affine, chain_rule, unless_identity
 from mlejax.compile.derivatives import Basis, Kind
 from mlejax.compile.kernels import HEAVY, operations
 from mlejax.compile.rewrites import with_fast_functions
-from mlejax.compile.row_derivatives import MOST_SCALARS, pairs
-from mlejax.compile.row_terms import channel_derivatives
+from mlejax.compile.row_terms import MOST_SCALARS, channel_derivatives, pairs
 from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge
 from mlejax.compile.xla import compiler_options, with_shared_work_stored
 from mlejax.errors import InputError
 from mlejax.objective import channel_sums
 from mlejax.objective.blocks import BlockObjective, row_key
-from mlejax.objective.channel_sums import TILED_BLOCK, Pass, blas_sums, compiled_sums
+from mlejax.objective.channel_sums import (
+    TILED_BLOCK,
+    Pass,
+    blas_sums,
+    compiled_sums,
+    factored_scores,
+    row_slopes,
+)
 from mlejax.objective.devices import ResidentFeed
-from mlejax.objective.factored_scores import factored_scores, row_slopes
 from mlejax.objective.feeds import Feed, HostFeed
-from mlejax.objective.scores import Scores
+from mlejax.objective.interface import Scores
 from mlejax.trace.channels import Channels
 from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.program import Apply, Program

@@ -5,9 +5,9 @@ from functools import partial
 import jax
 import numpy as np
 
+from mlejax.arrays import spread_rows
 from mlejax.compile.derivatives import Kind
 from mlejax.data.records import Dataset
-from mlejax.data.sampling import spread_rows
 from mlejax.errors import InputError
 from mlejax.objective.whole import WholeObjective
 from mlejax.trace.independence import Retrace

@@ -1,6 +1,5 @@
 """The bootstrap and the influence of rows, as users get them."""
 
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -11,7 +10,7 @@ import scipy
 from mlejax.arrays import PyTree
 from mlejax.data.streamed import StreamedData
 from mlejax.diagnose.verdict import KINDS
-from mlejax.errors import FitWarning, InputError
+from mlejax.errors import FitWarning, InputError, warn
 from mlejax.fitting import cov_options
 from mlejax.fitting.checks import Use, require
 from mlejax.fitting.cov_options import Cluster, Hac, Survey
@@ -244,5 +243,5 @@ def bootstrap_of(
         draws = resampling.resampled_draws(task, estimates, groups, count, seed)
     found = Bootstrap(scheme, estimates, draws, task, groups)
     if found.failed:
-        warnings.warn(found.notice(), FitWarning, stacklevel=3)
+        warn(FitWarning(found.notice()))
     return found

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlejax.arrays import PyTree
 from mlejax.data.batch import ManyDatasets
-from mlejax.data.digest import Digest
+from mlejax.data.checksums import Digest
 from mlejax.data.interface import digest_of
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS, Cause
@@ -20,7 +20,6 @@ from mlejax.fitting.task import Task
 from mlejax.fitting.unchanged import require_intact, require_unchanged
 from mlejax.fitting.variants import one_of
 from mlejax.infer.rank import RANK_DEFICIENT
-from mlejax.latent.integration import RandomEffect
 from mlejax.parameters.layout import Labels
 from mlejax.parameters.specification import Function
 from mlejax.report import estimate_plots, likelihood_plots
@@ -28,6 +27,7 @@ from mlejax.report.archive import Record
 from mlejax.report.bootstrap import Bootstrap, Influence, bootstrap_of, influence_of
 from mlejax.report.derived import Derived, margins_of
 from mlejax.report.frames import Frame, frame
+from mlejax.report.mixed import RandomEffect
 from mlejax.report.profiling import Grid, Profile, profile_of
 from mlejax.report.results import Figure, Results
 from mlejax.report.storage import add_effects, add_history, problems_to_json
@@ -223,7 +223,8 @@ class MixedFit(Fit):
             return self.known_effects
         task = self.unchanged_task("`random_effects`")
         assert task.integration is not None
-        return task.integration.effects(task.data.example, self.estimates.brief.values[0])
+        found = task.integration.effects(task.data.example, self.estimates.brief.values[0])
+        return {name: RandomEffect(*own) for name, own in found.items()}
 
     @property
     def converged(self) -> Figure:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlejax.arrays import PyTree
 from mlejax.data.batch import ManyDatasets
-from mlejax.data.digest import Digest
+from mlejax.data.checksums import Digest
 from mlejax.data.interface import digest_of
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS

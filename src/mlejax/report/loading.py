@@ -10,18 +10,18 @@ from typing import NoReturn
 
 import numpy as np
 
-from mlejax.data.digest import Digest
+from mlejax.data.checksums import Digest
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS
 from mlejax.fitting.estimates import Brief, Errors, Estimates
 from mlejax.infer.covariance import inverse
-from mlejax.latent.integration import RandomEffect
 from mlejax.objective.choose import Path
 from mlejax.parameters.layout import Layout, Leaf
 from mlejax.parameters.transforms import Interval
 from mlejax.report.archive import FilePath, Json, Record, read, require_known_version, unreadable
 from mlejax.report.fit import Fit, MixedFit
 from mlejax.report.fits import Fits
+from mlejax.report.mixed import RandomEffect
 from mlejax.report.nesting import SavedLayout, filled, key_from_json
 from mlejax.report.results import Results, without_data
 from mlejax.solve.problem import Step

@@ -1,6 +1,5 @@
 """Profile likelihoods as users get them: intervals, and grids that can be plotted."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol, Self
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from mlejax.arrays import PyTree
 from mlejax.data.records import WeightKind
-from mlejax.errors import FitWarning, InputError, listing
+from mlejax.errors import FitWarning, InputError, listing, warn
 from mlejax.fitting.checks import require_same_function
 from mlejax.fitting.estimates import Errors, Estimates, normal_quantile
 from mlejax.fitting.task import Task
@@ -139,13 +138,13 @@ def profile_limits(fit: Fitted, groups: Sequence[Targets], level: float) -> np.n
             "Profiling found a higher maximum for the datasets at positions "
             f"{listing(np.flatnonzero(is_beaten))}, so their limits are NaN. Use more `starts`."
         )
-        warnings.warn(message, FitWarning, stacklevel=4)
+        warn(FitWarning(message))
     elif np.isnan(limits[estimates.is_maximum]).any():
         message = "Some profile limits are NaN: no maximum was found over the other parameters."
         if estimates.errors_kind == Errors.DEPENDENT:
             message += " Or the parameter has no sandwich error, which the profile needs to allow"
             message += " for `cov`."
-        warnings.warn(message, FitWarning, stacklevel=4)
+        warn(FitWarning(message))
     return np.where(is_beaten[:, None, None], np.nan, limits)
 
 
@@ -174,7 +173,7 @@ def _offer(fit: Fitted, task: Task, x: np.ndarray) -> Fitted:
         "fit.profile(...) and the `fit` of this warning, or refit from that start."
     )
     warning.fit = better  # type: ignore[attr-defined]
-    warnings.warn(warning, stacklevel=5)
+    warn(warning)
     return better
 
 

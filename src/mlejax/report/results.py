@@ -1,6 +1,5 @@
 """What `Fit` and `Fits` have in common: the estimates, by name."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,8 +8,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from mlejax.arrays import PyTree
-from mlejax.data.digest import Digest
-from mlejax.errors import FitWarning, InputError
+from mlejax.data.checksums import Digest
+from mlejax.errors import FitWarning, InputError, warn
 from mlejax.fitting.estimates import Estimates, normal_quantile
 from mlejax.fitting.maximise import maximise
 from mlejax.fitting.processes import failing_together
@@ -255,7 +254,7 @@ class Results(Shown, ABC):
                     "from it."
                 )
         if notice:
-            warnings.warn(notice, FitWarning, stacklevel=2)
+            warn(FitWarning(notice))
         return found
 
     def _with(self, task: Task, estimates: Estimates) -> Self:

@@ -6,13 +6,13 @@ from importlib.metadata import version
 
 import numpy as np
 
-from mlejax.data.digest import Digest
+from mlejax.data.checksums import Digest
 from mlejax.diagnose.messages import Problem
 from mlejax.diagnose.verdict import KINDS
 from mlejax.fitting.estimates import Estimates
-from mlejax.latent.integration import RandomEffect
 from mlejax.objective.choose import Path
 from mlejax.report.archive import FORMAT, VERSION, Json, Record
+from mlejax.report.mixed import RandomEffect
 from mlejax.report.nesting import key_to_json, nesting_of
 from mlejax.solve.problem import Step
 

@@ -4,9 +4,20 @@ Names and arguments follow `scipy.stats`. `genextreme` has SciPy's sign of the s
 the textbook one, which is the opposite.
 """
 
-from mlejax.stats.continuous import beta, fisk, gamma, logistic, lognorm, norm, t
+from mlejax.stats.continuous import (
+    beta,
+    fisk,
+    gamma,
+    genextreme,
+    genpareto,
+    gev,
+    logistic,
+    lognorm,
+    norm,
+    t,
+    weibull_min,
+)
 from mlejax.stats.discrete import binom, negative_binomial, poisson
-from mlejax.stats.extremes import genextreme, genpareto, gev, weibull_min
 from mlejax.stats.incomplete import (
     betainc,
     betaincc,

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.stats.elementary import log_beta, logaddexp
-from mlejax.stats.gaussian import log_ndtr
+from mlejax.stats.elementary import log_beta, log_ndtr, logaddexp
 from mlejax.stats.loops import ELEMENTWISE
 from mlejax.trace.jax_internals import called_jaxpr, function_name, is_library
 from mlejax.trace.program import Op, Program

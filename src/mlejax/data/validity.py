@@ -1,4 +1,4 @@
-"""Finding and naming missing and infinite values."""
+"""Finding and naming values that cannot be used: missing or infinite data, and faulty weights."""
 
 from collections.abc import Iterator
 from types import ModuleType
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlejax.arrays import Array
-from mlejax.data.records import Dataset
+from mlejax.data.records import Dataset, WeightKind
 from mlejax.errors import InputError, row_listing
 
 _BLOCK_VALUES = 2**20
@@ -21,6 +21,7 @@ _ADVICE = {
     "NaN": "The formula itself made the NaN, as the log of a negative number does: change the "
     "formula, or remove those rows.",
 }
+ALL_ZERO = "All weights are zero, so there is nothing to fit."
 
 
 def nonfinite_rows(array: Array) -> np.ndarray:
@@ -86,3 +87,28 @@ def _suspects(dataset: Dataset) -> Iterator[tuple[str, Array, np.ndarray, str]]:
                         sources = " and ".join(map(repr, formula.gaps[position]))
                         where = f"The part of argument {key!r} made from column {sources}"
                     yield where, array[..., position][rows], rows, word
+
+
+def weight_faults(weights: np.ndarray, kind: str | None) -> list[tuple[np.ndarray, str, str]]:
+    """For each fault: where it is, what it is, and what to do."""
+    faults = [
+        (np.isnan(weights), "missing", 'Fill them in, or pass missing="drop".'),
+        (np.isinf(weights), "infinite", "Correct them, or remove those rows."),
+        (weights < 0, "negative", "Weights must be zero or more."),
+    ]
+    if kind == WeightKind.FREQUENCY:
+        advice = "freq_weights count repeated rows; for other weights use sampling_weights."
+        faults.append((weights != np.floor(weights), "not whole numbers", advice))
+    return faults
+
+
+def require_weights(dataset: Dataset) -> None:
+    if (weights := dataset.weights) is None:
+        return
+    kind = dataset.weight_kind
+    if weights.ndim != 1:
+        raise InputError(f"Weights need one value per row, but have shape {weights.shape}.")
+    for faulty, fault, advice in weight_faults(weights, kind):
+        if faulty.any():
+            rows = dataset.locate(np.flatnonzero(faulty))
+            raise InputError(f"Some {kind} weights are {fault} ({row_listing(rows)}). {advice}")
