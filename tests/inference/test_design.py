@@ -315,6 +315,6 @@ def test_a_simulator_gets_new_random_effects_for_its_rows():
 def test_a_warning_points_at_the_users_line():
     with pytest.warns(mle.FitWarning) as caught:
         fit = regression.fit(FIRMS, X="~ x + I(2 * x) + I(z > 0)")
-        fit.refit(cov="robust")
+        fit.refit(fix={"sigma": 1.0})
         fit.margins(lambda beta, X: X @ beta, columns="z")
     assert [own.filename for own in caught] == [__file__] * 3

@@ -141,9 +141,12 @@ def _slope(name: str, variable: Variable) -> Iterator[tuple[str, tuple[Arguments
     width = (values + step) - (values - step)
 
     def rate(low: np.ndarray, middle: np.ndarray, high: np.ndarray) -> np.ndarray:
-        down, up = middle - low, high - middle
-        change = np.where(np.abs(up) > _JUMP * np.abs(down), 2 * down, down + up)
-        return (np.where(np.abs(down) > _JUMP * np.abs(up), 2 * up, change).T / width).T
+        change = np.subtract(high, low, dtype=float)
+        moves = (slice(None), change.any(0)) if change.ndim > 1 else ...  # most columns do not
+        down, up = middle[moves] - low[moves], high[moves] - middle[moves]
+        beside = np.where(np.abs(up) > _JUMP * np.abs(down), 2 * down, down + up)
+        change[moves] = (np.where(np.abs(down) > _JUMP * np.abs(up), 2 * up, beside).T / width).T
+        return change
 
     rates = jax.tree.map(rate, below, here, above)
     if not any(own.any() for own in jax.tree.leaves(rates)):
