@@ -76,11 +76,11 @@ def test_likelihood_ratio_tells_streams_apart_by_their_rows(fit):
         mle.lr_test(restricted, other)
 
 
-def test_likelihood_ratio_says_that_it_ignores_a_sandwich(fit):
+def test_likelihood_ratio_says_how_it_treats_a_sandwich(fit):
     restricted = fit.refit(fix={"beta[x]": 0.0})
     assert not mle.lr_test(restricted, fit).note
-    for cov in "robust", mle.cluster("town"):
-        assert "ignores robust errors" in str(mle.lr_test(restricted, fit.refit(cov=cov)))
+    assert "ignores robust errors" in str(mle.lr_test(restricted, fit.refit(cov="robust")))
+    assert "Rao and Scott" in str(mle.lr_test(restricted, fit.refit(cov=mle.cluster("town"))))
 
 
 def test_a_stream_numbers_impossible_rows_as_they_were_before_dropping():
