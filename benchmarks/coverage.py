@@ -33,7 +33,8 @@ def skewed_likelihood(rng: np.random.Generator, count: int) -> Rows:
     """Exponential mean, n = 10"""
     fits = exponential.fit_many(t=rng.exponential(2.0, (count, 10)))
     yield "profile", True, covers(fits.confint(method="profile")["mean"], 2.0)
-    yield "Wald", False, covers(fits.confint()["mean"], 2.0)
+    yield "Wald, on the log scale", True, covers(fits.confint()["mean"], 2.0)
+    yield "symmetric", False, covers(fits.derive(lambda mean: mean).confint(), 2.0)
 
 
 def unequal_variances(rng: np.random.Generator, count: int) -> Rows:
