@@ -56,11 +56,11 @@ _NAMES = [field.name for field in fields(Options)]
 _SOLVERS = ("auto", "newton", "bhhh", "lbfgs")
 # Options that are whole numbers, each with its default and its least value.
 _COUNTS = (("starts", "auto", 1), ("max_iter", None, 0), ("batch_size", None, 1), ("seed", 0, 0))
-_READ = ("freq_weights", "sampling_weights", "missing", "unit")  # the options that bear on the data
+ROW_OPTIONS = ("freq_weights", "sampling_weights", "missing", "unit")  # they set the observations
 
 
 def bears_on_data(keyword: str) -> bool:
-    return keyword in _READ or keyword not in _NAMES
+    return keyword in ROW_OPTIONS or keyword not in _NAMES
 
 
 def with_snapshots(keywords: Keywords) -> dict[str, PyTree]:

@@ -12,6 +12,7 @@ from mlejax.data.checksums import Digest
 from mlejax.errors import FitWarning, InputError, warn
 from mlejax.fitting.estimates import Estimates, normal_quantile
 from mlejax.fitting.maximise import maximise
+from mlejax.fitting.options import ROW_OPTIONS
 from mlejax.fitting.processes import failing_together
 from mlejax.fitting.task import Task
 from mlejax.fitting.unchanged import require_unchanged
@@ -29,7 +30,6 @@ from mlejax.report.summary import Shown
 
 Figure = Any  # a number or an array for a `Fit`; with a leading axis of datasets for `Fits`
 _DIGEST_AT_ONCE = 2**16  # values; for more, the checksums would slow the fit
-_CHANGE_COUNT = {"freq_weights", "sampling_weights", "missing", "unit"}  # options that set `nobs`
 
 
 def without_data(use: str) -> InputError:
@@ -246,7 +246,7 @@ class Results(Shown, ABC):
         else:
             found = self.of(changed(task, changes))
             notice = found.notice()
-            may_lose_rows = task.options.missing == "drop" and not changes.keys() & _CHANGE_COUNT
+            may_lose_rows = task.options.missing == "drop" and not changes.keys() & ROW_OPTIONS
             if may_lose_rows and np.sum(found.nobs) < np.sum(self.nobs):
                 raise InputError(
                     "`refit` keeps the same rows, but the new columns have missing values in some "

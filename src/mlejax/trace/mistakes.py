@@ -45,10 +45,9 @@ class _Linear:
                 self.smooth.update(s for s in op.outputs if program.types[s].dtype == np.float64)
         # A mean may also be over fewer terms than rows, over groups, or over a matrix of terms.
         sums = [op for op in program.ops if op.name == "reduce_sum"]
-        summed = [op.inputs[0] for op in sums if not program.types[op.outputs[0]].shape]
+        summed = [op.inputs[0] for op in sums if not program.shape(op.outputs[0])]
         terms = self.smooth & self.from_rows & {*program.outputs, *summed}
-        sizes = (math.prod(program.types[slot].shape) for slot in terms)
-        self.counts |= {size for size in sizes if size >= _LARGE}
+        self.counts |= {size for size in map(program.size, terms) if size >= _LARGE}
         self.power = cache(self._power)
 
     def parts(self) -> Iterator[_Part]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlejax.data.codes import Usage
 from mlejax.trace.capture import Capture
-from mlejax.trace.jax_internals import Jaxpr, bodies
+from mlejax.trace.jax_internals import Jaxpr, bodies, wraps_negatives
 from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.narrow import COMPARISONS, REARRANGING
 from mlejax.trace.program import Op, Program, flatten
@@ -119,9 +119,9 @@ def _note_comparison(
 
 def _wraps_index(program: Program, test: Op) -> bool:
     """Every lookup compares its index with 0, to count a negative one from the end."""
-    readers = [op for op in program.ops if test.outputs[0] in op.inputs]
-    is_choice = all(op.name == "select_n" and op.inputs[1] == test.inputs[0] for op in readers)
-    return is_choice and test.name == "lt" and program.literals.get(test.inputs[1]) == 0
+    readers = (op for op in program.ops if test.outputs[0] in op.inputs)
+    is_wrap = (wraps_negatives(op, program.producers, program.literals) for op in readers)
+    return test.name == "lt" and program.literals.get(test.inputs[1]) == 0 and all(is_wrap)
 
 
 def _passed_on(program: Program, op: Op, operands: list[set[_Codes]], uses: _Uses) -> set[_Codes]:
