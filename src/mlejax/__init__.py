@@ -10,6 +10,7 @@ from mlejax.decorator import Model, model
 from mlejax.diagnose.messages import Problem
 from mlejax.errors import FitWarning, InputError
 from mlejax.fitting.cov_options import cluster, hac, robust, survey
+from mlejax.objective.memory import free_device_memory
 from mlejax.parameters.declarations import (
     bounded,
     coefficients,
@@ -46,6 +47,7 @@ __all__ = [
     "compare",
     "correlation",
     "covariance",
+    "free_device_memory",
     "hac",
     "load",
     "lr_test",

@@ -54,3 +54,10 @@ def reading(what: str, advice: str = "") -> Iterator[None]:
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).strip()}"
         raise InputError(f"Cannot read {what}. {advice} {cause}".replace(".  ", ". ", 1)) from error
+
+
+def changed_in_place(use: str) -> InputError:
+    return InputError(
+        f"{use} reads the fitted data again, but it has been changed in place since the fit, "
+        "which keeps no copy. Fit again, or change a copy of the data."
+    )

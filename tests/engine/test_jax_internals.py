@@ -12,7 +12,7 @@ from jax.experimental.ode import odeint
 from jax.scipy import special
 
 from mlejax.compile.derivatives import Kind, Parts, traced_derivatives
-from mlejax.compile.xla import jitted
+from mlejax.compile.xla import Compiled
 from mlejax.errors import InputError
 from mlejax.trace import jax_internals as internals
 from mlejax.trace.program import flatten
@@ -226,7 +226,7 @@ def test_the_settings_can_be_read():
         assert not internals.is_x64_enabled()
     for chosen in (device, "cpu"):
         with jax.default_device(chosen):
-            assert internals.default_device() == device
+            assert internals.chosen_device() == device
 
 
 def test_the_version_is_read_rightly():
@@ -243,7 +243,7 @@ def test_a_missing_attribute_names_its_tracer():
 
 
 def test_an_unknown_compiler_option_is_refused_when_compiling():
-    assert jitted(lambda x: 2 * x, (("xla_no_such_option", 1),))(1.0) == 2.0
+    assert Compiled(lambda x: 2 * x, (("xla_no_such_option", 1),))(1.0) == 2.0
 
 
 @pytest.mark.parametrize(
@@ -261,3 +261,11 @@ def test_what_cannot_be_differentiated_fails_while_tracing(function, advice):
 
     with pytest.raises(InputError, match=advice):
         traced_derivatives(summand, Kind.HESSIAN, 1, (np.ones(1), np.eye(1)))
+
+
+def test_a_failed_allocation_can_be_told_from_other_errors():
+    with pytest.raises(jax.errors.JaxRuntimeError) as failure, jax.default_device("cpu"):
+        jnp.ones(2**50).block_until_ready()
+
+    assert internals.is_out_of_memory(failure.value)
+    assert not internals.is_out_of_memory(jax.errors.JaxRuntimeError("something else"))

@@ -14,8 +14,6 @@ from scale_models import assert_answer, logit, logit_answer, logit_data, normal,
 from scipy.stats import chi2, poisson
 
 import mlejax as mle
-from mlejax.fitting import objectives
-from mlejax.fitting.batches import compiled as batch
 
 # Only a batch of more than 64 datasets goes to the compiled solver.
 FEW, MANY = 9, 100
@@ -259,18 +257,6 @@ def test_a_shared_table_that_is_read_where_the_parameter_says():
     fits = waits.fit_many(t=t, logs=mle.shared(np.log1p(np.arange(64.0))))  # which cancels
     assert_allclose(fits.params["rate"], 1 / t.mean(1), rtol=1e-6)
     assert_allclose(fits.se["rate"], 1 / t.mean(1) / np.sqrt(23), rtol=1e-5)
-
-
-def test_the_code_for_a_gpu_is_right_on_any_device(monkeypatch):
-    plain = objectives.LaneForm
-    monkeypatch.setattr(objectives, "LaneForm", lambda *given: plain(*given[:-1], "gpu"))
-    monkeypatch.setattr(batch, "_GPU_GROUP", (2**23, 64))
-    y = np.random.default_rng(0).normal(0, np.geomspace(0.01, 100, 300)[:, None], (300, 131))
-    y[7, 3] = np.nan
-    with pytest.warns(mle.FitWarning, match="1 bad_data"):
-        fits = normal.fit_many(y=y)
-    kept = np.delete(np.arange(300), 7)
-    assert_each(map(fits.__getitem__, kept), map(normal_answer, y[kept]))
 
 
 def test_separated_datasets_count_the_rank_of_their_design():

@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -10,12 +11,11 @@ import jax.numpy as jnp
 
 from mlejax.arrays import Array
 from mlejax.compile.rewrites import with_absorbing_zeros, with_fast_functions
-from mlejax.compile.xla import CompilerOptions, jitted, safe_options
+from mlejax.compile.xla import Compiled, CompilerOptions, safe_options
 from mlejax.trace.jax_internals import Jaxpr
 from mlejax.trace.program import Program, flatten
 
 T = TypeVar("T")
-Kernel = Callable[..., jax.Array]
 Combine = Callable[[Sequence[jax.Array]], object]
 _CAPACITY = 256
 _cache: OrderedDict[Hashable, Any] = OrderedDict()
@@ -30,6 +30,20 @@ class Style(NamedTuple):
     options: CompilerOptions = ()
 
 
+@dataclass(frozen=True)
+class Kernel:
+    """Compiled code, with any last arguments that its trace captured."""
+
+    compiled: Compiled
+    captured: Sequence[Array] = ()
+
+    def __call__(self, *arguments: object) -> Any:
+        return self.compiled(*arguments, *self.captured)
+
+    def working_bytes(self, *arguments: object) -> int:
+        return self.compiled.working_bytes(*arguments, *self.captured)
+
+
 def remembered(key: Hashable, make: Callable[[], T]) -> T:
     """``make()``, computed once for each of the most recently used keys."""
     with _lock:
@@ -40,11 +54,6 @@ def remembered(key: Hashable, make: Callable[[], T]) -> T:
         return value
 
 
-def signature(arguments: object) -> Hashable:
-    leaves, structure = jax.tree.flatten(arguments)
-    return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
-
-
 def restyled(program: Program, style: Style) -> Program:
     if style.absorb_zeros:
         program = with_absorbing_zeros(program)
@@ -53,14 +62,14 @@ def restyled(program: Program, style: Style) -> Program:
 
 def kernel(
     key: Hashable | None, trace: Callable[[], Jaxpr], style: Style, combine: Combine = tuple
-) -> Callable[..., Any]:
+) -> Kernel:
     """The compiled form of the jaxpr that `trace` makes, with its results put through `combine`.
 
     A `key` must describe that jaxpr completely. Where a user's derivative rule may have
     changed unseen there is none, and the derivatives are traced again to describe themselves.
     """
 
-    def compiled(program: Program, *constants: Array) -> Callable[..., object]:
+    def compiled(program: Program, *constants: Array) -> Compiled:
         program = restyled(program, style)
         shapes = [program.shape(slot) for slot in program.inputs]
 
@@ -69,14 +78,14 @@ def kernel(
             assert list(map(jnp.shape, arrays)) == shapes, "a kernel is right at one shape only"
             return combine(program(*arrays))
 
-        return jitted(run, safe_options(style.options, program))
+        return Compiled(run, safe_options(style.options, program))
 
-    def build() -> Callable[..., object]:
+    def build() -> Kernel:
         program, captured = flatten(trace(), keep_rules=False)
         if key:
-            return compiled(program, *captured)
-        function = remembered((program.key, style, combine), lambda: compiled(program))
-        return lambda *given: function(*given, *captured)
+            return Kernel(compiled(program, *captured))
+        shared = remembered((program.key, style, combine), lambda: compiled(program))
+        return Kernel(shared, captured)
 
     return remembered((key, style, combine), build) if key else build()
 

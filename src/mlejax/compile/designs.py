@@ -1,5 +1,6 @@
 """Sums over a block's rows that turn derivatives in a channel into those in its coefficients."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from jax.typing import ArrayLike
 _MOST_INDICATORS = 16  # a shorter table is cheaper to treat as columns than to scatter into
 TILE = 256  # rows; BLAS has faster kernels for products this small
 _SYMMETRIC_FROM = 57  # columns, beyond which half the arithmetic beats those kernels
-_SPLIT = 512  # rows in each of the products that a GPU then adds up
+SPLIT = 1024  # the most stretches of rows whose products a GPU forms side by side
+_PARTIAL_VALUES = 2**22  # in all of those products
 
 
 class Design(NamedTuple):
@@ -66,9 +68,26 @@ def crossed(a: Design, b: Design, values: jax.Array, weights: jax.Array, on_cpu:
     if a.codes is not None:
         return jax.ops.segment_sum(scaled, a.codes, a.size)
     assert a.matrix is not None
-    if on_cpu or len(values) % _SPLIT:
-        return a.matrix.T @ scaled
-    left, right = (matrix.reshape(_SPLIT, -1, matrix.shape[1]) for matrix in (a.matrix, scaled))
+    return a.matrix.T @ scaled if on_cpu else _split_product(a.matrix, scaled)
+
+
+def by_roots(matrix: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """X' diag(values) X from one scaled copy of X, and whether mixed signs make that wrong.
+
+    A GPU's product cannot read a window of X in place, so the general form copies it twice.
+    """
+    rooted = matrix * jnp.sqrt(jnp.abs(values))[:, None]
+    has_positive, has_negative = (values > 0).any(), (values < 0).any()
+    product = _split_product(rooted, rooted)
+    return jnp.where(has_negative, -product, product), has_positive & has_negative
+
+
+def _split_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """A'B. A narrow product has too few entries to occupy a GPU, unless its rows are split."""
+    wanted = min(SPLIT, _PARTIAL_VALUES // (a.shape[1] * b.shape[1]), len(a) // 256)
+    if (count := math.gcd(len(a), 1 << max(0, wanted.bit_length() - 1))) == 1:
+        return a.T @ b
+    left, right = (matrix.reshape(count, -1, matrix.shape[1]) for matrix in (a, b))
     return jnp.einsum("sni,snj->sij", left, right).sum(0)
 
 

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from mlejax.arrays import Array
-from mlejax.compile.cache import Kernel, Style, kernel, packed, packed_lanes, signature
+from mlejax.compile.cache import Kernel, Style, kernel, packed, packed_lanes
 from mlejax.compile.derivatives import Axes, Basis, Kind, Summand, traced_derivatives
-from mlejax.compile.xla import compiler_options
+from mlejax.compile.xla import compiler_options, signature
 from mlejax.data.column import widened
 from mlejax.trace.jax_internals import bodies
 from mlejax.trace.program import Program, flatten
@@ -54,6 +54,18 @@ class Kernels:
         self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: Basis, *arrays: object
     ) -> jax.Array:
         """The packed results of `kind`. More may follow them."""
+        own, arguments = self._for(kind, absorb_zeros, x, basis, *arrays)
+        return own(*arguments)
+
+    def working_bytes(
+        self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: Basis, *arrays: object
+    ) -> int:
+        own, arguments = self._for(kind, absorb_zeros, x, basis, *arrays)
+        return own.working_bytes(*arguments)
+
+    def _for(
+        self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: Basis, *arrays: object
+    ) -> tuple[Kernel, tuple[object, ...]]:
         kind = Kind.GRADIENT if kind == Kind.SLOPE else kind
         if kind == Kind.GRADIENT and self._has_hessian and self.cost <= HEAVY:
             kind = Kind.HESSIAN  # cheaper than compiling again
@@ -69,7 +81,7 @@ class Kernels:
             combine = packed_lanes if self.lanes else packed
             self._made[name] = kernel(self.key and (self.key, name), trace, style, combine)
             self._has_hessian |= kind == Kind.HESSIAN
-        return self._made[name](x, basis, *arrays)
+        return self._made[name], (x, basis, *arrays)
 
 
 def widen(array: Array) -> Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlejax.arrays import Array, PyTree
-from mlejax.compile.cache import Style, kernel
+from mlejax.compile.cache import Kernel, Style, kernel
 from mlejax.compile.derivatives import in_working_mode
 from mlejax.data.column import widened
 from mlejax.errors import InputError
@@ -56,7 +56,7 @@ class Quantity:
         return np.asarray(values), np.asarray(jacobians)
 
     @cached_property
-    def _second_order(self) -> Callable[..., tuple[jax.Array, ...]]:
+    def _second_order(self) -> Kernel:
         def element(x: jax.Array, i: jax.Array, arrays: list[Array]) -> jax.Array:
             return self._flat(x, arrays)[i]
 

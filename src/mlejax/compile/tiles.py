@@ -21,7 +21,6 @@ from mlejax.compile.xla import stored, with_shared_work_stored
 from mlejax.trace.program import Program
 
 _CPU_VALUES = 64  # rows times lanes in a tile
-_GPU_ROWS = 64
 _tile = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 Count = jax.Array | np.integer | int
 
@@ -34,8 +33,8 @@ class Tiling(NamedTuple):
 
     @classmethod
     def of(cls, rows: int, lanes: int, on_cpu: bool) -> "Tiling":
-        """A tile divides the `rows` if it can, so that none need be added."""
-        most = min(max(1, _CPU_VALUES // lanes) if on_cpu else _GPU_ROWS, rows)
+        """A tile divides the `rows` if it can, so that none need be added. A GPU takes them all."""
+        most = min(max(1, _CPU_VALUES // lanes), rows) if on_cpu else rows
         tile = next((tile for tile in range(most, most // 3, -1) if rows % tile == 0), most)
         return cls(tile, lanes, -(-rows // tile) * tile, on_cpu)
 

@@ -1,11 +1,11 @@
-"""Every workaround for XLA: its options, and making it store values. No result changes."""
+"""Dealing with XLA: where code runs, the compiler's options, and making it store values."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from typing import TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ from mlejax.trace.program import Program
 from mlejax.trace.row_rules import ELEMENTWISE
 
 CompilerOptions = tuple[tuple[str, int | str], ...]
-T = TypeVar("T")
 _WIDE_VECTORS = ("xla_cpu_prefer_vector_width", 512)  # else it uses half of such a register
 _WORTH_STORING = 10  # operations saved
 _CHEAP = frozenset(
@@ -43,21 +42,53 @@ def safe_options(options: CompilerOptions, program: Program) -> CompilerOptions:
     return options
 
 
-def jitted(function: Callable[..., T], options: CompilerOptions) -> Callable[..., T]:
-    """XLA's options come and go, so a kernel does without them if it is refused one."""
-    compiled = jax.jit(function, compiler_options=dict(options))
+@cache
+def host_device() -> jax.Device:
+    """This process's CPU, or JAX's first device if the CPU has been switched off."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return jax.local_devices()[0]
 
-    def call(*arguments: object) -> T:
-        nonlocal compiled
-        try:
-            return compiled(*arguments)
-        except jax.errors.JaxRuntimeError:
-            if _are_accepted(options):
-                raise
-        compiled = jax.jit(function)
-        return compiled(*arguments)
 
-    return call
+def platform_of(devices: Sequence[jax.Device]) -> str:
+    """The form that code takes on `devices`: "cpu" for the host alone, and else "gpu".
+
+    A second CPU device therefore runs the code of a GPU, which is how tests reach that code.
+    """
+    return "cpu" if list(devices) == [host_device()] and devices[0].platform == "cpu" else "gpu"
+
+
+class Compiled:
+    """A jitted function. It runs on the host, unless an argument has been put on a device."""
+
+    def __init__(self, function: Callable[..., Any], options: CompilerOptions = ()) -> None:
+        self.function, self._options = function, options
+        self._jitted = jax.jit(function, compiler_options=dict(options))
+        self._bytes: dict[Hashable, int] = {}
+
+    def __call__(self, *arguments: object) -> Any:
+        with jax.default_device(host_device()):
+            try:
+                return self._jitted(*arguments)
+            except jax.errors.JaxRuntimeError:
+                if not self._options or _are_accepted(self._options):
+                    raise
+            self._jitted = jax.jit(self.function)  # XLA's options come and go
+            return self._jitted(*arguments)
+
+    def working_bytes(self, *arguments: object) -> int:
+        """The memory that a call takes besides its arguments, by the compiler's own account."""
+        if (key := signature(arguments)) not in self._bytes:
+            with jax.default_device(host_device()):
+                found = self._jitted.lower(*arguments).compile().memory_analysis()
+            self._bytes[key] = found.temp_size_in_bytes + found.output_size_in_bytes if found else 0
+        return self._bytes[key]
+
+
+def signature(arguments: object) -> Hashable:
+    leaves, structure = jax.tree.flatten(arguments)
+    return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
 @cache

@@ -79,15 +79,20 @@ class Case:
         self.has_higher[i], self.higher[i], self.is_open[i] = True, x, False
 
     def finished(self) -> Verdict:
-        x, problems = self.point.x, self.problems
-        outward = np.where(problems.held, 0, 1 * (x >= problems.upper) - 1 * (x <= problems.lower))
-        self.blame(np.arange(len(x)), outward * self.is_open[:, None], Cause.BOUND)
-        _name_empty_shares(self.verdict, self.context.layout)
+        blame_bounds(self.verdict, self.problems.held | ~self.is_open[:, None], self.context)
         return self.verdict._replace(
             covariance=self.certificate.covariance,
             iterations=self.solution.iterations,
             decrement=self.solution.decrement,
         )
+
+
+def blame_bounds(verdict: Verdict, is_exempt: np.ndarray, context: Context) -> None:
+    """Blame the coordinates that are on a bound."""
+    x, (lower, upper) = verdict.point.x, context.layout.box
+    outward = context.by_value(np.where(is_exempt, 0.0, 1.0 * (x >= upper) - (x <= lower)))
+    verdict.blame(np.arange(len(x)), outward != 0, Cause.BOUND, outward)
+    _name_empty_shares(verdict, context.layout)
 
 
 def _name_empty_shares(verdict: Verdict, layout: Layout) -> None:

@@ -75,7 +75,7 @@ def _of_batch(task: Task, count: int) -> Estimates:
             return data.has_nonfinite[datasets]
         return np.zeros(len(datasets), bool)  # the bootstrap's draws share data that was checked
 
-    tally = Tally(task.layout, count, is_unusable)
+    tally = Tally(task.context, count, is_unusable)
     is_solved = np.zeros(count, bool)
     wanted = options.progress or options.verbose or options.progress
     with serial_blas, Progress(wanted, task.spec.title, " fits", count) as bar:
@@ -96,8 +96,7 @@ def _of_batch(task: Task, count: int) -> Estimates:
         return (verdict := tally.verdict()), verdict.covariance
 
     if task.layout.is_plain:
-        errors = np.sqrt(np.abs(tally.variances))
-        brief = Brief(tally.x, errors, tally.causes, tally.iterations, tally.redundant)
+        brief = Brief(tally.x, tally.errors, tally.causes, tally.iterations, tally.redundant)
         brief = brief.blanked(start.fixed)
     else:
         brief = brief_of(task.layout, *details(), start.fixed)

@@ -5,11 +5,12 @@ from functools import partial
 
 import numpy as np
 
+from mlejax.compile.xla import platform_of
 from mlejax.data.streamed import StreamedData
 from mlejax.data.validity import require_finite
 from mlejax.errors import InputError
-from mlejax.fitting.batches.buckets import Bucket, as_index
-from mlejax.fitting.batches.compiled import LaneObjective, Supply, compiled_rules
+from mlejax.fitting.batches.buckets import Bucket
+from mlejax.fitting.batches.compiled import LaneObjective, Supply, as_index, compiled_rules
 from mlejax.fitting.points import rules_for
 from mlejax.fitting.processes import over_processes
 from mlejax.fitting.task import Part, Task
@@ -74,7 +75,7 @@ def _for_batch(task: Task) -> Task:
 
 
 def bucket_part(task: Task, bucket: Bucket) -> Part:
-    is_checked, platform = task.options.missing != "keep", task.devices[0].platform
+    is_checked, platform = task.options.missing != "keep", platform_of(local_devices(task.devices))
     form = LaneForm(bucket.likelihood, bucket.is_own, is_checked, bucket.rows, platform)
     return lane_part(task, form, bucket.supply, bucket.datasets, bucket.lengths)
 
@@ -84,7 +85,11 @@ def lane_part(
 ) -> Part:
     rules = compiled_rules(task.layout, task.start.held, task.options)
     objective = partial(
-        LaneObjective, supply=supply, count=len(datasets), devices=task.devices, lengths=lengths
+        LaneObjective,
+        supply=supply,
+        count=len(datasets),
+        devices=local_devices(task.devices),
+        lengths=lengths,
     )
     if task.options.penalty != "jeffreys":
         return Part(datasets, form.likelihood, plain := objective(form, rules=rules), plain)

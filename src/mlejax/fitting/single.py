@@ -21,6 +21,7 @@ from mlejax.solve.subsample import steer
 
 _PILOT_ROWS = 4096
 _SAMPLE_BYTES = 2**27
+_DEVICE_SAMPLE_BYTES = 2**30  # where a pass costs far more than a step on the host
 Outcome = tuple[Verdict, list[Rival]]
 
 
@@ -104,7 +105,10 @@ def _from_nearby(
     point, iterations = None, 0
     if rng and objective.cost > HEAVY:
         rows = np.clip(2000 * size, objective.rows / 64, objective.rows / 14)
-        rows = _round_size(min(rows, _SAMPLE_BYTES / (8 * size + 16)))
+        most = _SAMPLE_BYTES
+        if objective.is_on_device:
+            rows, most = objective.rows / 16, _DEVICE_SAMPLE_BYTES
+        rows = _round_size(min(rows, most / (8 * size + 16)))
         is_pilot_enough = rows <= 2 * pilot.objective.rows
         sample = pilot.objective if is_pilot_enough else objective.sample(rows, rng)
         assert sample is not None

@@ -2,17 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from mlejax.arrays import PyTree
+from mlejax.compile.kernels import operations
 from mlejax.compile.tracing import Trace, Tracer
 from mlejax.data.checksums import Digest, Watch
 from mlejax.data.interface import Data
 from mlejax.data.labels import MOST_SHOWN
 from mlejax.data.records import WeightKind
+from mlejax.data.streamed import StreamedData
 from mlejax.diagnose.verdict import Context
 from mlejax.fitting.batches.buckets import Bucket
 from mlejax.fitting.options import Keywords, Options
@@ -26,8 +29,11 @@ from mlejax.parameters.layout import Layout
 from mlejax.parameters.specification import Specification
 from mlejax.parameters.starts import Start
 from mlejax.solve.problem import Batch, Settings
+from mlejax.trace.jax_internals import DEVICE_CODE
 from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.outcomes import outcomes
+
+_SMALL_WORK = 2**22  # operations in one pass over the data
 
 
 class Part(NamedTuple):
@@ -81,11 +87,18 @@ class Task:
         is_scaled = self.weight_kind == WeightKind.SAMPLING
         return float(np.mean(self.weights)) if is_scaled and self.weights is not None else 1.0
 
-    @property
+    @cached_property
     def devices(self) -> Devices:
         arrays = self.buckets[-1].arrays if self.buckets else self.likelihood.arrays
         on_devices = [array for array in arrays if isinstance(array, jax.Array)]
-        return self.options.devices or default_devices(on_devices)
+        return self.options.devices or default_devices(on_devices, self._is_small)
+
+    def _is_small(self) -> bool:
+        """Whether the host would be done before a GPU had made up for its delays."""
+        program = self.likelihood.terms.program
+        work = (operations(program) + sum(map(program.size, program.inputs))) * (self.count or 1)
+        needs_device = any(op.name in DEVICE_CODE for _, op in program.all_ops())
+        return work < _SMALL_WORK and not needs_device and not isinstance(self.data, StreamedData)
 
     @property
     def spans_processes(self) -> bool:

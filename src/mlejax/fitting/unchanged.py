@@ -3,7 +3,7 @@
 import numpy as np
 
 from mlejax.compile.derivatives import Kind
-from mlejax.errors import InputError
+from mlejax.errors import changed_in_place
 from mlejax.fitting.estimates import Estimates
 from mlejax.fitting.objectives import with_objectives
 from mlejax.fitting.task import Task
@@ -16,19 +16,12 @@ def require_unchanged(task: Task, estimates: Estimates, use: str) -> None:
     """Small data is read in full. In large data, an edit shows in the likelihood if it matters."""
     require_intact(task, use)
     if not task.watch.is_exact and not _gives_same_fit(task, estimates):
-        raise _changed(use)
+        raise changed_in_place(use)
 
 
 def require_intact(task: Task, use: str) -> None:
     if not task.watch.is_intact():
-        raise _changed(use)
-
-
-def _changed(use: str) -> InputError:
-    return InputError(
-        f"{use} reads the fitted data again, but it has been changed in place since the fit, "
-        "which keeps no copy. Fit again, or change a copy of the data."
-    )
+        raise changed_in_place(use)
 
 
 @np.errstate(all="ignore")

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from mlejax.arrays import PyTree
+from mlejax.compile.xla import platform_of
 from mlejax.data.batch import ManyDatasets
 from mlejax.data.datasets import Datasets
 from mlejax.data.grouping import dense_codes
@@ -78,13 +79,15 @@ def one_of(task: Task, i: int) -> Task:
 def reweighted(task: Task, estimates: Estimates, weights: Weights, count: int) -> Task:
     """`count` draws, which share the one copy of the data and differ in their `weights`."""
     task, likelihood = _for_draws(task, estimates, count), task.parts[0].likelihood
-    rows, device = likelihood.terms.shapes[0][0], task.devices[0]
-    arrays = jax.device_put(likelihood.arrays, device)
+    rows, platform = likelihood.terms.shapes[0][0], platform_of(task.devices)
+    arrays = likelihood.arrays
+    if platform == "cpu":  # or each call would copy them
+        arrays = jax.device_put(arrays, task.devices[0])
 
     def supply(draws: np.ndarray, lanes: int) -> Lanes:
         return Lanes(arrays, filled(weights(draws), lanes), np.int64(rows))
 
-    form = SharedRowsForm(likelihood, (False,) * len(arrays), False, rows, device.platform)
+    form = SharedRowsForm(likelihood, (False,) * len(arrays), False, rows, platform)
     return replace(task, parts=(lane_part(task, form, supply, np.arange(count), None),))
 
 

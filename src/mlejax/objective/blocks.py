@@ -1,8 +1,8 @@
 """Independent rows, evaluated a block at a time by differentiating in all the parameters."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from copy import copy
-from functools import partial
+from functools import partial, reduce
 from itertools import compress
 from typing import Self
 
@@ -12,12 +12,19 @@ import numpy as np
 
 from mlejax.arrays import Array
 from mlejax.compile.derivatives import Basis, Kind, Parts, Summand
-from mlejax.compile.kernels import Kernels, operations, widen, widest
+from mlejax.compile.kernels import HEAVY, Kernels, operations, widen, widest
+from mlejax.objective.devices import added
 from mlejax.objective.feeds import Block, Feed, opened
 from mlejax.objective.interface import Objective, ScorePass, Scores, unpacked
+from mlejax.objective.memory import room_on
+from mlejax.objective.processes import ProcessFeed
+from mlejax.objective.windows import on_each_device, window_rows, windows
 from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.program import Arrays
 from mlejax.trace.rows import RowForm
+
+_ARRAYS_AT_ONCE = 8  # a first guess at how many of a row's widest array its derivatives hold
+Reader = Callable[[Block], Iterator[tuple[Array, Block]]]  # the result for each of its windows
 
 
 def row_parts(
@@ -67,47 +74,78 @@ class BlockObjective(Objective):
         assert likelihood.rows is not None
         self.likelihood, self.form, self.checked = likelihood, likelihood.rows, checked
         self.feed, self.all_rows = feed, feed.count
-        self.tables = tuple(likelihood.arrays[i] for i in self.form.tables)
+        self.is_on_device, self.spans_processes = (
+            feed.platform != "cpu",
+            isinstance(feed, ProcessFeed),
+        )
+        self.tables = tuple(np.asarray(likelihood.arrays[i]) for i in self.form.tables)
         size = likelihood.size
         self._cost_per_row = operations(self.form.row) * (1 + size) + size**2 / 4
         self.rows, self.cost = feed.count, self._cost_per_row * feed.count
-        self._kernels: dict[int, Kernels] = {}
+        self._kernels: dict[tuple[int, str], Kernels] = {}
 
-    def on_block(
-        self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: Basis, block: Block
-    ) -> jax.Array:
-        size, form = self.feed.block_rows, self.form
-        if size not in self._kernels:
+    def _kernels_for(self, size: int) -> Kernels:
+        form, platform = self.form, self.feed.platform
+        if (size, platform) not in self._kernels:
             summand = _block_summand(form, self.checked, size)
             key = row_key(self.likelihood, "blocks", self.checked, size)
             width = max(widest(form.row) * size, widest(form.before_rows))
             cost = self._cost_per_row * self.all_rows
-            self._kernels[size] = Kernels(summand, key, width, cost, self.feed.platform)
-        share = np.float64(1 / self.all_rows)
-        return self._kernels[size](kind, absorb_zeros, x, basis, self.tables, block, share)
+            self._kernels[size, platform] = Kernels(summand, key, width, cost, platform)
+        return self._kernels[size, platform]
+
+    def _reader(self, kind: Kind, absorb_zeros: bool, x: np.ndarray, basis: Basis) -> Reader:
+        tables, share = on_each_device(self.tables), np.float64(1 / self.all_rows)
+        given = kind, absorb_zeros, x, basis
+
+        def on_host(block: Block) -> Iterator[tuple[Array, Block]]:
+            yield self._kernels_for(self.feed.block_rows)(*given, self.tables, block, share), block
+
+        def on_device(block: Block) -> Iterator[tuple[Array, Block]]:
+            own = tables(device := block.first.device)
+
+            def working_bytes(size: int) -> int:
+                return self._kernels_for(size).working_bytes(*given, own, block, share)
+
+            row_bytes = (
+                _ARRAYS_AT_ONCE * 8 * max(widest(self.form.row), len(x) * (kind == Kind.SCORES))
+            )
+            size = window_rows(block, row_bytes, working_bytes, room_on([device]))
+            for part in windows(block, size):
+                yield self._kernels_for(size)(*given, own, part, share), part
+
+        return on_host if self.feed.platform == "cpu" else on_device
 
     def sums(
         self, kind: Kind, x: np.ndarray, datasets: np.ndarray, basis: Basis, absorb_zeros: bool
     ) -> np.ndarray:
+        def total(read: Reader) -> np.ndarray:
+            return self.feed.total(lambda block: reduce(added, (own for own, _ in read(block))))
+
         calls = zip(x, [None] * len(x) if basis is None else basis, strict=True)
-        on_block = partial(self.on_block, kind, absorb_zeros)
-        return np.array([self.feed.total(partial(on_block, *call)) for call in calls])
+        return np.array([total(self._reader(kind, absorb_zeros, *call)) for call in calls])
+
+    def _by_row(
+        self, kind: Kind, absorb_zeros: bool, x: np.ndarray
+    ) -> Iterator[tuple[Array, slice]]:
+        """Results with an entry for each row, and the rows that count."""
+        read = self._reader(kind, absorb_zeros, x, None)
+        for block in self.feed.blocks():
+            yield from ((own, slice(part.span[1], part.span[2])) for own, part in read(block))
 
     def scores(self, x: np.ndarray, datasets: np.ndarray) -> Iterator[ScorePass]:
         return (partial(self.score_blocks, point) for point in x)
 
     def score_blocks(self, x: np.ndarray) -> Iterator[Scores]:
-        for block in self.feed.blocks():
-            packed = self.on_block(Kind.SCORES, self.absorbs_zeros, x, None, block)
-            yield unpacked(packed, len(x), slice(block.span[1], block.span[2]))
-
-    def sample(self, count: int, rng: np.random.Generator) -> Self:
-        part = copy(self)
-        part.feed = self.feed.sample(count, rng)
-        part.rows, part.cost = part.feed.count, self.cost * part.feed.count / self.rows
-        return part
+        for packed, rows in self._by_row(Kind.SCORES, self.absorbs_zeros, x):
+            yield unpacked(packed, len(x), rows)
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
-        for block in self.feed.blocks():
-            terms = np.asarray(self.on_block(Kind.TERMS, False, x, None, block))
-            yield terms[block.span[1] : block.span[2]]
+        return (np.asarray(terms)[rows] for terms, rows in self._by_row(Kind.TERMS, False, x))
+
+    def sample(self, count: int, rng: np.random.Generator) -> Self:
+        """A light one is on the host, where its many small steps meet no delay."""
+        part = copy(self)
+        part.feed = self.feed.sample(count, rng, self.cost * count / self.rows < HEAVY)
+        part.rows, part.cost = part.feed.count, self.cost * part.feed.count / self.rows
+        return part

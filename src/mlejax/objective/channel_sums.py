@@ -23,7 +23,6 @@ from mlejax.compile.designs import TILE, Design, host_crossed, lookup_design, su
 from mlejax.compile.row_terms import pairs, positions
 from mlejax.compile.unrolling import elements, on_columns
 from mlejax.objective.blocks import nan_flags
-from mlejax.objective.devices import window_span
 from mlejax.objective.feeds import Block, HostFeed, Rows, opened
 from mlejax.objective.interface import Scores
 from mlejax.objective.threads import in_parallel
@@ -47,6 +46,7 @@ class Pass:
     checked: tuple[bool, ...]
     kind: Kind
     size: int  # of a block
+    by_roots: bool = False  # see `designs.by_roots`
 
     @cached_property
     def matrices(self) -> list[int | None]:
@@ -123,35 +123,42 @@ def row_results(
     return term, slopes, entries
 
 
-def compiled_sums(
-    plan: Pass, on_cpu: bool, coefficients: jax.Array, fixed_inputs: Arrays, block: Block
+def block_sums(
+    plan: Pass,
+    on_cpu: bool,
+    coefficients: jax.Array,
+    fixed_inputs: Arrays,
+    block: Block,
+    offset: jax.Array | int = 0,
 ) -> Sequence[ArrayLike]:
-    """On a CPU the block is taken in tiles, each of which stays in the cache while it is used.
+    """The results for `plan.size` rows. If `plan.by_roots`, a last one says where that failed."""
+    rows = opened(block, plan.size, offset)
+    own, values = _designs(plan, coefficients, fixed_inputs, rows.columns)
+    term, slopes, entries = row_results(plan, values, fixed_inputs, rows)
+    results = [0.0 if plan.kind == Kind.SLOPE else designs.total(term, rows.weights, on_cpu)]
+    for design, slope in zip(own, slopes, strict=True):
+        results.append(designs.projected(design, slope, rows.weights, on_cpu))
+    failures = jnp.zeros(())
+    for (i, j), entry in zip(pairs(len(own)), entries, strict=False):
+        if plan.by_roots and i == j and (matrix := own[i].matrix) is not None:
+            product, has_failed = designs.by_roots(matrix, rows.weights * entry)
+            failures += has_failed
+        else:
+            product = designs.crossed(own[i], own[j], entry, rows.weights, on_cpu)
+        results.append(product)
+    return [*results, failures] if plan.by_roots else results
 
-    A block that is longer than `plan.size` is all the rows on a device, and is taken in windows.
-    """
 
-    def sums(plan: Pass, block: Block, offset: jax.Array | int = 0) -> Sequence[ArrayLike]:
-        rows = opened(block, plan.size, offset)
-        own, values = _designs(plan, coefficients, fixed_inputs, rows.columns)
-        term, slopes, entries = row_results(plan, values, fixed_inputs, rows)
-        results = [0.0 if plan.kind == Kind.SLOPE else designs.total(term, rows.weights, on_cpu)]
-        for design, slope in zip(own, slopes, strict=True):
-            results.append(designs.projected(design, slope, rows.weights, on_cpu))
-        for (i, j), entry in zip(pairs(len(own)), entries, strict=False):
-            results.append(designs.crossed(own[i], own[j], entry, rows.weights, on_cpu))
-        return results
-
-    def window(i: jax.Array) -> Sequence[ArrayLike]:
-        return sums(plan, block._replace(span=window_span(i * plan.size, plan.size, length, jnp)))
-
-    length = getattr(block.columns[0], "shape", (plan.size,))[0]
-    if length > plan.size:
-        return summed(window, 0, -(-length // plan.size))
-    if (tile := plan.tile if on_cpu else plan.size) == plan.size:
-        return sums(plan, block)
+def tiled_sums(
+    plan: Pass, coefficients: jax.Array, fixed_inputs: Arrays, block: Block
+) -> Sequence[ArrayLike]:
+    """The host takes a block in tiles, each of which stays in the cache while it is used."""
+    tile = plan.tile
+    sums = partial(block_sums, replace(plan, size=tile), True, coefficients, fixed_inputs, block)
+    if tile == plan.size:
+        return sums()
     first, stop = block.span[1] // tile, (block.span[2] + tile - 1) // tile
-    return summed(lambda i: sums(replace(plan, size=tile), block, i * tile), first, stop)
+    return summed(lambda i: sums(i * tile), first, stop)
 
 
 def _designs(

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,12 +13,13 @@ from mlejax.arrays import Array
 from mlejax.compile.row_terms import MOST_SCALARS
 from mlejax.compile.tracing import Tracer, with_mask
 from mlejax.compile.unrolling import TooLarge
+from mlejax.compile.xla import platform_of
 from mlejax.data.records import Dataset
 from mlejax.data.streamed import StreamedData
 from mlejax.data.validity import require_finite
 from mlejax.objective import processes
 from mlejax.objective.blocks import BlockObjective
-from mlejax.objective.devices import device_feed
+from mlejax.objective.devices import UploadFeed, device_feed, row_shards
 from mlejax.objective.feeds import Feed, HostFeed, RowWeights
 from mlejax.objective.interface import Objective
 from mlejax.objective.predictors import PredictorObjective
@@ -62,6 +62,8 @@ def in_memory(
     if is_global(largest) and largest.is_fully_replicated:  # each process has all of the rows
         columns, devices = list(map(np.asarray, columns)), local_devices(devices)
     feed = local_feed(likelihood, columns, dataset.weights, devices)
+    if isinstance(feed, UploadFeed):
+        feed.upload.begin()  # while derivatives are traced and the pilot runs
     return row_objective(likelihood, feed, devices, checked)
 
 
@@ -93,11 +95,9 @@ def _chunked(
             if (key := (chunk.rows, number == 0)) not in made:
                 traced = tracer(chunk) if number == 0 else tracer(chunk).unpenalised()
                 made[key] = traced, WholeObjective(traced, chunk.weights, device)
-            traced, part = made[key][0], copy(made[key][1])
+            traced, part = made[key]
             arrays = traced.reading(data_leaves(with_mask(tracer.spec, chunk).arguments)).arrays
-            weights = () if chunk.weights is None else (chunk.weights,)
-            part.arrays = jax.device_put((*arrays, *weights), device)
-            yield part
+            yield part.reading(arrays, chunk.weights)
 
     sample, rows = WholeObjective(likelihood, stream.example.weights, device), stream.totals.rows
     return ChunkedObjective(parts, rows, sample.cost * rows / sample.rows)
@@ -108,13 +108,15 @@ def local_feed(
 ) -> Feed:
     """This process's rows. Blocks are sized for `count` rows, if that is given."""
     count, local = count or len(columns[0]), local_devices(devices)
-    is_host = local == jax.local_devices()[:1] and local[0].platform == "cpu"
-    if is_host and not any(map(is_global, columns)):
-        rows = host_block_rows(count, columns, likelihood.size)
-        order: Any = "C" if count <= 2**13 else None  # a copy is then cheaper than another route
-        own = [np.asarray(column, order=order) for column in columns]
-        return HostFeed(own, weights, rows, likelihood.calls_lapack)
-    return device_feed(columns, weights, local, count)
+    if platform_of(local) != "cpu":
+        return device_feed(columns, weights, local, count)
+    if is_global(largest := max(columns, key=np.size)):
+        [(columns, shard_weights)] = row_shards(largest, columns, weights)
+        weights = None if shard_weights is None else np.asarray(shard_weights)
+    order: Any = "C" if count <= 2**13 else None  # a copy is then cheaper than another route
+    own = [np.asarray(column, order=order) for column in columns]
+    rows = host_block_rows(count, own, likelihood.size)
+    return HostFeed(own, weights, rows, likelihood.calls_lapack)
 
 
 def row_columns(likelihood: Likelihood) -> list[Array]:

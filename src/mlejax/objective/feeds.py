@@ -68,6 +68,12 @@ class Block(NamedTuple):
     weights: Array | Lent | None
     span: Array
 
+    @property
+    def first(self) -> jax.Array:
+        """The first column of a block that is on a device."""
+        assert isinstance(column := self.columns[0], jax.Array)
+        return column
+
 
 BlockSum = Callable[[Block], Array]
 
@@ -120,8 +126,8 @@ class Feed(ABC):
         """
 
     @abstractmethod
-    def sample(self, count: int, rng: np.random.Generator) -> "Feed":
-        """About `count` rows, chosen at random."""
+    def sample(self, count: int, rng: np.random.Generator, to_host: bool = False) -> "Feed":
+        """About `count` rows, chosen at random. They may be asked for on the host."""
 
 
 class HostFeed(Feed):
@@ -178,7 +184,7 @@ class HostFeed(Feed):
         tasks = [self._starts[i : i + size] for i in range(0, len(self._starts), size)]
         return sum_over(np.asarray, in_parallel(task, tasks))
 
-    def sample(self, count: int, rng: np.random.Generator) -> "HostFeed":
+    def sample(self, count: int, rng: np.random.Generator, to_host: bool = False) -> "HostFeed":
         rows = spread_rows(self.count, count, rng)
         columns = [gathered(column, rows) for column in self.columns]
         weights = None if self.weights is None else self.weights[rows]

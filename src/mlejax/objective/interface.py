@@ -71,6 +71,8 @@ class Objective(ABC):
     rows: int  # in the largest dataset, or 1 if there are none
     method = "newton"  # the name, in the iteration log, of steps taken on its Hessian
     can_refine = True  # whether `evaluate` gains digits from a basis
+    is_on_device = False  # whether its rows are read by a device other than the host
+    spans_processes = False  # if so, all processes must evaluate it together, at the same points
     absorbs_zeros = False  # set once NaN derivatives have been removed by letting 0 * inf be 0
 
     @abstractmethod

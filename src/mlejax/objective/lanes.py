@@ -34,7 +34,7 @@ from mlejax.objective.channel_sums import Pass
 from mlejax.objective.whole import whole_parts
 from mlejax.trace.channels import find_channels
 from mlejax.trace.likelihood import Likelihood
-from mlejax.trace.program import Arrays, Program, flatten
+from mlejax.trace.program import Apply, Arrays, Program, flatten
 from mlejax.trace.rows import RowForm
 
 _MOST_UNROLLED = 14  # parameters; each entry of the Hessian is a loop to compile
@@ -83,7 +83,7 @@ class LaneForm:
         """The lanes' axis in each field, for `jax.vmap`."""
         return Lanes._make([tuple(0 if own else None for own in self.is_own), 0, None])
 
-    def map_own(self, function: Callable[[Array], Array], lanes: Lanes) -> Lanes:
+    def map_own(self, function: Apply, lanes: Lanes) -> Lanes:
         """`lanes` with `function` applied to each array that has them."""
         pairs = zip(lanes.arrays, self.is_own, strict=True)
         arrays = tuple(function(array) if is_own else array for array, is_own in pairs)

@@ -13,14 +13,14 @@ import jax
 import numpy as np
 
 from mlejax.arrays import Array
-from mlejax.compile.cache import Combine, Style, kernel, packed, remembered, signature
+from mlejax.compile.cache import Combine, Kernel, Style, kernel, packed, remembered
 from mlejax.compile.chain import Jacobian, affine, chain_rule, unless_identity
 from mlejax.compile.derivatives import Basis, Kind
 from mlejax.compile.kernels import HEAVY, operations
 from mlejax.compile.rewrites import with_fast_functions
 from mlejax.compile.row_terms import MOST_SCALARS, channel_derivatives, pairs
 from mlejax.compile.unrolling import LARGEST_UNROLLED, TooLarge
-from mlejax.compile.xla import compiler_options, with_shared_work_stored
+from mlejax.compile.xla import compiler_options, signature, with_shared_work_stored
 from mlejax.errors import InputError
 from mlejax.objective import channel_sums
 from mlejax.objective.blocks import BlockObjective, row_key
@@ -28,11 +28,11 @@ from mlejax.objective.channel_sums import (
     TILED_BLOCK,
     Pass,
     blas_sums,
-    compiled_sums,
     factored_scores,
     row_slopes,
+    tiled_sums,
 )
-from mlejax.objective.devices import ResidentFeed
+from mlejax.objective.device_sums import DevicePass, KernelFor
 from mlejax.objective.feeds import Feed, HostFeed
 from mlejax.objective.interface import Scores
 from mlejax.trace.channels import Channels
@@ -51,8 +51,8 @@ class PredictorObjective(BlockObjective):
         widths = [channels.row.size(slot) for slot in channels.others if slot in self.form.row_axes]
         if max(widths, default=0) > LARGEST_UNROLLED or not 0 < channels.count <= MOST_SCALARS:
             raise TooLarge
-        self._programs: dict[Kind, Program] = {}
-        self._made: dict[Hashable, Callable[..., jax.Array]] = {}
+        self._programs: dict[tuple[Kind, str], Program] = {}
+        self._made: dict[Hashable, Kernel] = {}
         self._passes: dict[Hashable, Callable[[np.ndarray], Array]] = {}
         width = sum(size for size in np.diff(channels.edges) if size <= 1000)
         on_row = operations(channels.row) * (1 + channels.count)
@@ -81,26 +81,32 @@ class PredictorObjective(BlockObjective):
         return factored_scores(plan, self.feed, partial(slopes, self.fixed_inputs), *place)
 
     def row_program(self, kind: Kind) -> Program:
-        if kind not in self._programs:
-            key = row_key(self.likelihood, "row derivatives", kind, self.feed.platform)
-            make = partial(_row_program, self.channels, kind, self.feed.platform)
-            self._programs[kind] = remembered(key, make) if key else make()
-        return self._programs[kind]
+        if (name := (kind, self.feed.platform)) not in self._programs:
+            key = row_key(self.likelihood, "row derivatives", *name)
+            make = partial(_row_program, self.channels, *name)
+            self._programs[name] = remembered(key, make) if key else make()
+        return self._programs[name]
+
+    def _kernel_maker(self, absorb_zeros: bool, platform: str, combine: Combine) -> KernelFor:
+        """Kernels by name. In one fit, the name fixes the shapes of the arguments."""
+        made, key = self._made, row_key(self.likelihood, "predictors", self.checked, platform)
+        style = Style(absorb_zeros, options=compiler_options(platform, is_serial=True))
+
+        # It has no `self`, whose data a cycle would keep alive.
+        def kernel_for(name: Hashable, function: Apply, arguments: Sequence[object]) -> Kernel:
+            if (own := (name, absorb_zeros, platform)) not in made:
+                trace = partial(jax.make_jaxpr(function), *arguments)
+                made[own] = kernel(key and (key, name, signature(arguments)), trace, style, combine)
+            return made[own]
+
+        return kernel_for
 
     def compiled(
         self, name: Hashable, function: Apply, absorb_zeros: bool, combine: Combine = tuple
     ) -> Callable[..., Any]:
-        """`function`, compiled at its first call. In one fit, `name` fixes the shapes."""
-        made, key = self._made, row_key(self.likelihood, "predictors", self.checked, name)
-        style = Style(absorb_zeros, options=compiler_options(self.feed.platform, is_serial=True))
-
-        def call(*arguments: object) -> Any:  # with no `self`, whose data a cycle would keep alive
-            if (name, absorb_zeros) not in made:
-                trace, own = partial(jax.make_jaxpr(function), *arguments), signature(arguments)
-                made[name, absorb_zeros] = kernel(key and (key, own), trace, style, combine)
-            return made[name, absorb_zeros](*arguments)
-
-        return call
+        """`function`, compiled for the host at its first call."""
+        kernel_for = self._kernel_maker(absorb_zeros, "cpu", combine)
+        return lambda *arguments: kernel_for(name, function, arguments)(*arguments)
 
     def _chain(self, x: np.ndarray, slopes: np.ndarray, absorb_zeros: bool) -> list[np.ndarray]:
         function = self.compiled("chain", partial(chain_rule, self.channels), absorb_zeros)
@@ -139,6 +145,11 @@ class PredictorObjective(BlockObjective):
         feed, row = self.feed, self.row_program(kind if kind == Kind.HESSIAN else Kind.GRADIENT)
         plan = Pass(self.channels, row, self.checked, kind, feed.block_rows)
         row_inputs = self.fixed_inputs
+        if feed.platform != "cpu":
+            plan = replace(plan, by_roots=kind not in (Kind.GRADIENT, Kind.SLOPE))
+            return DevicePass(
+                plan, feed, row_inputs, self._kernel_maker(absorb_zeros, "gpu", packed)
+            )
         if isinstance(feed, HostFeed) and channel_sums.suits_blas(plan, feed.columns):
             if 4 * feed.count <= plan.size:  # this route cannot skip padding, but compiles quickly
                 feed = feed.in_blocks_of(max(1024, 1 << (feed.count - 1).bit_length()))
@@ -148,9 +159,9 @@ class PredictorObjective(BlockObjective):
             return lambda c: feed.total(partial(blas_sums, plan, partial(rows, row_inputs), c))
         if isinstance(feed, HostFeed) and feed.block_rows < TILED_BLOCK:
             feed, plan = feed.in_blocks_of(TILED_BLOCK), replace(plan, size=TILED_BLOCK)
-        name = kind, plan.size, isinstance(feed, ResidentFeed) and feed.count
-        function = partial(compiled_sums, plan, feed.platform == "cpu")
-        block_sums = self.compiled(name, function, absorb_zeros, packed)
+        block_sums = self.compiled(
+            (kind, plan.size), partial(tiled_sums, plan), absorb_zeros, packed
+        )
         return lambda c: feed.total(partial(block_sums, c, row_inputs), plan.tile)
 
     def _chained(

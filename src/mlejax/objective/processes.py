@@ -73,7 +73,8 @@ class ProcessFeed(Feed):
     def total(self, function: BlockSum, tile: int = 0) -> np.ndarray:
         return from_all_processes(self.local.total(function, tile)).sum(0)
 
-    def sample(self, count: int, rng: np.random.Generator) -> Feed:
+    def sample(self, count: int, rng: np.random.Generator, to_host: bool = False) -> Feed:
         # Processes draw unequal numbers of rows, and `rng` must stay the same in all of them.
         own = np.random.default_rng(rng.integers(2**63))
-        return ProcessFeed(self.local.sample(max(1, count * self.local.count // self.count), own))
+        share = max(1, count * self.local.count // self.count)
+        return ProcessFeed(self.local.sample(share, own, to_host))

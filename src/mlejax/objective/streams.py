@@ -22,8 +22,8 @@ class StreamFeed(Feed):
     def total(self, function: BlockSum, tile: int = 0) -> np.ndarray:
         return sum((feed.total(function, tile) for feed in self._feeds()), np.zeros(()))
 
-    def sample(self, count: int, rng: np.random.Generator) -> Feed:
-        return self._reservoir.sample(min(count, self._reservoir.count), rng)
+    def sample(self, count: int, rng: np.random.Generator, to_host: bool = False) -> Feed:
+        return self._reservoir.sample(min(count, self._reservoir.count), rng, to_host)
 
 
 class ChunkedObjective(Objective):

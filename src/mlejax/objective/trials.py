@@ -7,6 +7,7 @@ import numpy as np
 
 from mlejax.arrays import spread_rows
 from mlejax.compile.derivatives import Kind
+from mlejax.compile.xla import host_device
 from mlejax.data.records import Dataset
 from mlejax.errors import InputError
 from mlejax.objective.whole import WholeObjective
@@ -49,10 +50,10 @@ def _off_zero(x: np.ndarray) -> np.ndarray:
 
 def _terms(likelihood: Likelihood, x: np.ndarray) -> np.ndarray:
     with jax.ensure_compile_time_eval():  # `estimate` may be running under `jit`
-        objective = WholeObjective(likelihood, None, jax.local_devices()[0])
+        objective = WholeObjective(likelihood, None, host_device())
         return next(objective.term_blocks(_off_zero(x)))
 
 
 def _total(likelihood: Likelihood, x: np.ndarray) -> float:
-    objective = WholeObjective(likelihood, None, jax.local_devices()[0])
+    objective = WholeObjective(likelihood, None, host_device())
     return objective.evaluate(_off_zero(x)[None], np.zeros(1, int), Kind.GRADIENT).value[0]

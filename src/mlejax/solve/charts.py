@@ -57,3 +57,13 @@ def moved(x: ArrayT, path: Chart[ArrayT], step: ArrayT, xp: ModuleType = np) -> 
     most = tols.SHORT_OF_BOUND
     straight = x + xp.clip(step, -most * path.below, most * path.above)
     return xp.where(path.is_curved & (step != 0), curved, straight)
+
+
+def within_reach(
+    x: ArrayT, slope: ArrayT, curvature: ArrayT, lower: ArrayT, upper: ArrayT, xp: ModuleType = np
+) -> tuple[ArrayT, ArrayT]:
+    """Each coordinate's nearer bound, and whether the function rises to it with little to gain."""
+    bound = xp.where(x - lower < upper - x, lower, upper)
+    left = (bound - x) * slope  # the gain still to be had, to first order
+    reaches = (bound - x) ** 2 * curvature < tols.PROJECTION_REACH * left
+    return bound, reaches & (left > 0) & (left < tols.PROJECTION_GAIN)

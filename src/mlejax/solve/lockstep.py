@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlejax.arrays import ArrayT
+from mlejax.arrays import Array, ArrayT
 from mlejax.compile.xla import stored
 from mlejax.objective.lanes import Derivatives
 from mlejax.solve import tolerances as tols
@@ -34,7 +34,7 @@ class Rules(NamedTuple):
     """The arrays are columns, with one entry for each coordinate."""
 
     bounds: tuple[np.ndarray, np.ndarray] | None  # lower and upper, unless no coordinate has any
-    held: np.ndarray
+    held: Array  # or with a column for each lane
     tol: np.float64
     max_iter: np.float64
 
@@ -84,8 +84,12 @@ def lockstep(
     rules: Rules,
     stragglers: jax.Array | int,
     on_cpu: bool,
+    rounds: int = 1,
 ) -> tuple[TracedLane, jax.Array]:
-    """The lanes when at most `stragglers` are running, and the derivatives at their trials."""
+    """The lanes when at most `stragglers` are running, and the derivatives at their trials.
+
+    They are counted after every so many `rounds`. On a GPU each count is a wait for the host.
+    """
     size, count = Lane.of(table).x.shape
 
     def goes_on(carry: _Carry) -> jax.Array:
@@ -96,9 +100,12 @@ def lockstep(
         found = derivatives(carry[1].trial)
         return False, _advance(rules, on_cpu, carry[1], found), found
 
+    def some_rounds(carry: _Carry) -> _Carry:
+        return jax.lax.fori_loop(0, rounds, lambda _, own: one_round(own), carry)
+
     blank = jnp.zeros((1 + size + size**2, count))
     first: _Carry = True, Lane.of(table), blank
-    return jax.lax.while_loop(goes_on, one_round, first)[1:]
+    return jax.lax.while_loop(goes_on, one_round if rounds == 1 else some_rounds, first)[1:]
 
 
 class _Model(NamedTuple):
@@ -172,7 +179,7 @@ def _model(
     rate = stored(jnp.where(free, path.rate, jnp.zeros_like(x)))
     slope = jnp.where(free, gradient * rate, 0.0)
     bent = stored(slope * path.bend)
-    own = stored(jnp.where(free, jnp.abs(_diagonal(hessian) * rate**2 + bent), 1.0))
+    own = stored(jnp.where(free, jnp.abs(lane_diagonal(hessian) * rate**2 + bent), 1.0))
     total_gain = stored(_fold(jnp.add, jnp.where(own > 0, slope**2 / own, 0.0)))
     damping = jnp.where(path.is_curved, tols.DAMPING * total_gain, 0.0)
     matrix = jnp.where(free & free[:, None], -hessian * rate * rate[:, None], 0.0)
@@ -224,7 +231,7 @@ def _fold(combine: Callable[..., jax.Array], array: jax.Array) -> jax.Array:
     return reduce(combine, jnp.unstack(array))
 
 
-def _diagonal(matrices: jax.Array) -> jax.Array:
+def lane_diagonal(matrices: jax.Array) -> jax.Array:
     flat = matrices.reshape(-1, matrices.shape[-1])
     return jax.lax.slice_in_dim(flat, 0, len(flat), len(matrices) + 1)
 
@@ -256,4 +263,4 @@ def _sweep(
 
     start, unroll = (matrix, vector, jnp.zeros(vector.shape[1])), not on_cpu and size <= 12
     table, vector, failures = jax.lax.fori_loop(0, size, sweep, start, unroll=unroll)
-    return -_diagonal(table), vector, failures == 0
+    return -lane_diagonal(table), vector, failures == 0

@@ -6,7 +6,7 @@ import numpy as np
 
 from mlejax.objective.interface import Point
 from mlejax.solve import tolerances as tols
-from mlejax.solve.charts import HostChart, chart, moved
+from mlejax.solve.charts import HostChart, chart, moved, within_reach
 from mlejax.solve.problem import Batch, Ending, Settings, Solution, put, take
 from mlejax.solve.quadratic import Quadratic, diagonal, quadratic
 from mlejax.solve.steps import Trial, faint_gain, resolution, try_step
@@ -239,11 +239,9 @@ def _try_bounds(
     if not is_approaching.any():
         return
     here = take(state.point, i)
-    is_lower = here.x - problems.lower < problems.upper - here.x
-    bound = np.where(is_lower, problems.lower, problems.upper)
-    left = (bound - here.x) * here.gradient  # the gain still to be had, to first order
-    reaches = (bound - here.x) ** 2 * diagonal(here.information) < tols.PROJECTION_REACH * left
-    chosen = is_approaching & reaches & (left > 0) & (left < tols.PROJECTION_GAIN)
+    own = diagonal(here.information)
+    bound, chosen = within_reach(here.x, here.gradient, own, problems.lower, problems.upper)
+    chosen &= is_approaching
     tried = chosen.any(1) & (state.next_projection[i] <= iteration)
     if not tried.any():
         return

@@ -15,7 +15,6 @@ from mlejax.solve import tolerances as tols
 from mlejax.solve.certificate import Certificate, stationary
 from mlejax.solve.newton import newton
 from mlejax.solve.problem import Batch, Settings
-from mlejax.solve.quadratic import diagonal
 
 _MOST_PILOT_STEPS, _MOST_GRADIENT_PASSES, _MOST_HESSIAN_PASSES = 10, 12, 3
 
@@ -31,15 +30,21 @@ def steer(whole: Batch, sample: Batch, share: float, x: np.ndarray, settings: Se
     size = x.shape[1]
     tol = tols.PILOT_CONVERGED * size
     rough = replace(settings, tol=tol, polish=False, max_iter=_MOST_PILOT_STEPS, observe=None)
-    pilot = newton(sample, sample.at(x), rough).point
+    first = sample.at(x)
+    pilot = newton(sample, first, rough).point
     guide = stationary(sample, pilot, size)
     failure = Steered(None, 0, None)
     if not _is_plain(guide, sample):
         return failure
-    root = guide.root[0] * np.sqrt(share)
+    root, is_free = guide.root[0] * np.sqrt(share), np.outer(guide.free[0], guide.free[0])
+    # The sample's own steps have shown how fast the Hessian changes, and so how near is enough.
+    came, change = pilot.x - first.x, (pilot.information - first.information) * is_free / share
+    length = np.sqrt(came[0] @ pilot.information[0] @ came[0] / share)
+    near = np.nan_to_num(length / _excess(came, change, root, settings.tol))
+    near = np.clip(near, *tols.NEAR_ENOUGH)
     x = pilot.x + guide.model.step(guide.model.newton)
     contraction = np.sqrt(2 * size / share / whole.objective.rows)  # expected, of a step's error
-    x, passes = _gradient_steps(whole, x, root, contraction, settings)
+    x, passes = _gradient_steps(whole, x, root, contraction, near, settings)
     for steps in range(passes, passes + _MOST_HESSIAN_PASSES):
         point = whole.at(x)
         if point.value[0] == -np.inf:
@@ -51,11 +56,11 @@ def steer(whole: Batch, sample: Batch, share: float, x: np.ndarray, settings: Se
         step = exact.model.step(exact.model.newton)
         x = x + step
         # The last step is so short that the sample tells well enough what it does to the Hessian.
-        change = (sample.at(pilot.x + step).information - pilot.information) / share
-        change *= np.outer(guide.free[0], guide.free[0])
-        if _is_negligible(step, change, exact, settings.tol):
+        change = (sample.at(pilot.x + step).information - pilot.information) * is_free / share
+        if _excess(step, change, exact.root[0], settings.tol) < 1:
             value = point.value + exact.model.decrement / 2
             gradient = point.gradient - step @ point.information[0]
+            x = x - step @ change[0] @ exact.covariance[0] / 2  # as in Halley's method
             point = Point(x, value, gradient, point.information + change)
             return Steered(point, steps + 1, stationary(whole, point, settings.tol))
     return Steered(whole.at(x), passes + _MOST_HESSIAN_PASSES, None)
@@ -68,14 +73,15 @@ def _is_like_sample(information: np.ndarray, root: np.ndarray) -> bool:
     return bool(((ratios > 1 / tols.LIKE_SAMPLE) & (ratios < tols.LIKE_SAMPLE)).all())
 
 
-def _is_negligible(step: np.ndarray, change: np.ndarray, exact: Certificate, tol: float) -> bool:
-    """Whether the `change` in the information over `step` hardly moves the errors and estimates."""
-    covariance, free = exact.covariance, exact.free[0]
-    shifts = diagonal(covariance @ change @ covariance)[0, free] / diagonal(covariance)[0, free]
-    remainder = step @ change[0] @ exact.root[0] / 2
-    budget = min(tols.STEERED_ERROR, tol**0.5)
-    are_errors_steady = (np.abs(shifts) < tols.STEERED_VARIANCE).all()
-    return bool(are_errors_steady and (np.abs(remainder) < budget).all())
+def _excess(step: np.ndarray, change: np.ndarray, root: np.ndarray, tol: float) -> float:
+    """How many times too long `step` is, for its `change` in the information to be negligible.
+
+    That change moves the errors in proportion to the step, and the estimates to its square.
+    """
+    covariance, free = root @ root.T, root.any(1)
+    shifts = np.diag(covariance @ change[0] @ covariance)[free] / np.diag(covariance)[free]
+    remainder = np.abs(step @ change[0] @ root / 2).max() / min(tols.STEERED_ERROR, tol**0.5)
+    return np.maximum(np.abs(shifts).max(initial=0) / tols.STEERED_VARIANCE, np.sqrt(remainder))
 
 
 def _is_plain(certificate: Certificate, problems: Batch) -> bool:
@@ -85,9 +91,14 @@ def _is_plain(certificate: Certificate, problems: Batch) -> bool:
 
 
 def _gradient_steps(
-    whole: Batch, x: np.ndarray, root: np.ndarray, contraction: float, settings: Settings
+    whole: Batch,
+    x: np.ndarray,
+    root: np.ndarray,
+    contraction: float,
+    near: float,
+    settings: Settings,
 ) -> tuple[np.ndarray, int]:
-    """BFGS steps from the covariance ``root @ root.T``, while they converge quickly."""
+    """BFGS steps from the covariance ``root @ root.T``, until `near` or they slow down."""
     inverse, best = np.eye(len(root)), x
     step = before = np.zeros(len(root))
     for passes in range(_MOST_GRADIENT_PASSES):
@@ -105,6 +116,6 @@ def _gradient_steps(
         step, before, best = inverse @ slope, slope, x
         x = x + root @ step
         settings.report(point.x[0], np.nan, slope @ step, "gradient")
-        if contraction * np.linalg.norm(step) < tols.NEAR_ENOUGH:
+        if contraction * np.linalg.norm(step) < near:
             return x, passes + 1
     return best, passes

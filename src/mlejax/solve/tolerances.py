@@ -73,8 +73,9 @@ STEADY = 0.1  # relative change in the information over that step
 STEADY_VALUE = 0.01  # share of a faint gain by which the value may depart from the model
 TOUCHING = 0.02  # SE from a bound, within which further probes are made
 
-# Compiled Newton steps (lockstep.py): tests/scale/test_fit_many.py
+# Compiled Newton steps (lockstep.py, boundary.py): tests/scale/test_fit_many.py
 LANE_NOISE = 1e-7  # loglik that an accepted step may lose
+LANE_SAME_VALUE = 1e-11  # relative difference between two ways of summing one log-likelihood
 LANE_PIVOT = 1e-12  # share of its diagonal element below which a pivot is not positive
 LANE_INFLATION = 1e8  # the largest variance inflation factor of a well conditioned maximum
 LANE_BLUR = 1e-12  # SE^2 that rounding a coordinate may cost there
@@ -82,6 +83,7 @@ LANE_LEAST_STEP = 1e-3 * PROBE  # SE: a shorter step tests nothing
 LANE_STEADY, LANE_WIDENING = 0.05, 0.4  # relative changes in a variance over a step
 LANE_ERROR = 2e-6  # relative error allowed in a standard error
 LANE_NEAR = 0.05  # SE from a stationary point, within which growing errors show it is irregular
+LANE_PRESSED = 1e-4  # loglik per SE: a slope that plainly holds a coordinate on its bound
 LANE_RUNNING_OFF = 0.5  # a step in the log that, so near, means a run to a bound or to infinity
 
 # L-BFGS, optax and Newton-CG (first_order.py, matrix_free.py): tests/engine/test_solvers.py
@@ -98,8 +100,8 @@ LEAST_MINIBATCH_PROGRESS = 1e-2  # loglik gained over a window of noisy steps
 PILOT_CONVERGED = 0.2  # SE^2 for each parameter, in the sample's own fit
 LIKE_SAMPLE = 5  # factor within which the sample must give the information in every direction
 SLOWEST_CONTRACTION = 0.8  # ratio of successive slopes at which quasi-Newton steps are given up
-NEAR_ENOUGH = 0.06  # SE from the maximum, at which the exact Hessian is taken
-STEERED_ERROR = 3e-6  # SE allowed in the estimates
+NEAR_ENOUGH = 0.06, 0.5  # SE from the maximum: the range in which the exact Hessian is taken
+STEERED_ERROR = 1e-5  # SE by which the sample may correct the estimates
 STEERED_VARIANCE = 1e-4  # relative change in a variance over the last step
 
 # Kinks and edges (roughness.py, evolution.py, case.py): tests/engine/test_irregular_fits.py

@@ -21,6 +21,7 @@ BEFORE_0_12 = jax.__version_info__ < (0, 12)
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 CONTROL_FLOW = ("scan", "while", "cond")
 CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
+DEVICE_CODE = ("ffi_call", "pallas_call")  # which may exist for one kind of device alone
 LIBRARY_FOLDERS = tuple(
     os.path.dirname(path) + os.sep for path in (jax.__file__, os.path.dirname(__file__))
 )
@@ -135,6 +136,11 @@ def is_x64_enabled() -> bool:
     return jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
 
-def default_device() -> jax.Device:
+def chosen_device() -> jax.Device | None:
+    """JAX's default device, if the user has set one."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str) else chosen
+
+
+def is_out_of_memory(error: jax.errors.JaxRuntimeError) -> bool:
+    return getattr(error, "error_code_string", None) == "RESOURCE_EXHAUSTED"

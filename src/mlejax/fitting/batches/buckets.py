@@ -10,7 +10,7 @@ from mlejax.compile.tracing import supplies_mask
 from mlejax.data.datasets import Datasets, all_values
 from mlejax.data.records import Dataset, Ragged, labelled
 from mlejax.errors import InputError
-from mlejax.fitting.batches.compiled import filled
+from mlejax.fitting.batches.compiled import as_index, filled
 from mlejax.objective.lanes import Lanes
 from mlejax.parameters.specification import MASK, Specification
 from mlejax.trace.independence import Retrace, size_free_key, split_obstacle
@@ -69,13 +69,6 @@ class Bucket:
             return np.full(len(self.datasets), terms.count)
         per_row = terms.count / terms.shapes[0][0]
         return terms.count + per_row * (self.lengths[self.datasets] - self.rows)
-
-
-def as_index(datasets: np.ndarray) -> np.ndarray | slice:
-    """`datasets`, or a slice if they are consecutive, which indexes without copying."""
-    first, last = datasets[0], datasets[-1]
-    is_run = last - first + 1 == len(datasets) and (np.diff(datasets) == 1).all()
-    return slice(first, last + 1) if is_run else datasets
 
 
 def _template(datasets: Datasets, i: int, rows: int | None = None) -> Dataset:

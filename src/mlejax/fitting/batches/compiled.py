@@ -1,33 +1,39 @@
-"""Many datasets as one objective, with the compiled solver that goes with it."""
+"""Many datasets as one objective, with the compiled solver that goes with it on the host."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mlejax.arrays import Array, aligned_empty
-from mlejax.compile.cache import Style, kernel, signature
+from mlejax.compile.cache import Kernel, Style, kernel
 from mlejax.compile.derivatives import Basis, Kind
 from mlejax.compile.kernels import Kernels
-from mlejax.compile.xla import compiler_options
+from mlejax.compile.xla import compiler_options, host_device, platform_of, signature
 from mlejax.fitting.options import Options
 from mlejax.objective.interface import Objective
 from mlejax.objective.lanes import LaneForm, Lanes
+from mlejax.objective.memory import fitting_size, retried, room_on
 from mlejax.objective.processes import Devices
 from mlejax.objective.threads import in_parallel
 from mlejax.parameters.layout import Layout
 from mlejax.solve.lockstep import Lane, Rules, Status, lockstep, starting_table
+from mlejax.trace.program import Apply
 
 _COMPILED_ITERATIONS = 60
 _MOST_COMPILED = 64  # parameters
 _COMPILED_FROM = 64  # datasets; fewer do not repay the compilation
 _COMPILED_FROM_ROWS = 2**15  # unless they have room for this many rows between them
 _CPU_GROUP = 2**16, 64  # the most values and lanes that go in lockstep, to stay in the cache
-_GPU_GROUP = 2**23, 2**16
 _CHUNK = 2**19, 2048  # the most that one call takes on a CPU
+_DEVICE_VALUES = 2**23  # that one call evaluates on a device
+_DEVICE_LANES = 256, 2**14  # in such a call, for a few points and for many
+_HOST_COST = 2**26  # of one Hessian of each dataset, below which the host is quicker
 
 Result = TypeVar("Result")
 # (datasets, lanes) -> those datasets, with the last one repeated to fill the lanes
@@ -35,12 +41,27 @@ Supply = Callable[[np.ndarray, int], Lanes]
 
 
 class Chunk(NamedTuple):
-    """What the compiled solver made of some datasets. Lanes are last, and spare ones may follow."""
+    """What the compiled solver made of some datasets. Lanes are last."""
 
     datasets: np.ndarray
-    brief: np.ndarray  # the table's first rows: status, iterations, value, x and variances
-    rest: jax.Array  # of the table. This and the next are left on the device.
-    derivatives: jax.Array  # at the last trial: value, gradient and flat Hessian
+    status: np.ndarray
+    iterations: np.ndarray
+    value: np.ndarray
+    x: np.ndarray
+    errors: np.ndarray
+
+
+class Slopes(NamedTuple):
+    """Each lane's last trial, and the value, gradient and flat Hessian there. Lanes are last."""
+
+    trial: np.ndarray
+    derivatives: np.ndarray
+
+
+def brief(lane: Lane, xp: ModuleType = np) -> list[Array]:
+    """The fields of a `Chunk` after the first."""
+    counts = (own.astype(np.int8) for own in (lane.status, lane.iterations))
+    return [*counts, lane.value, lane.x, xp.sqrt(xp.abs(lane.variances))]
 
 
 def compiled_rules(layout: Layout, held: np.ndarray, options: Options) -> Rules:
@@ -67,21 +88,57 @@ class LaneObjective(Objective):
         self.cost, self.rows, size = form.cost, form.rows, form.likelihood.size
         is_worth_it = count >= _COMPILED_FROM or count * form.rows >= _COMPILED_FROM_ROWS
         self.rules = rules if size <= _MOST_COMPILED and is_worth_it else None
-        on_cpu, values = form.platform == "cpu", form.width + size**2
-        self.is_on_host = on_cpu and list(devices) == jax.local_devices()[:1]
+        self.is_on_device, self.values = form.platform != "cpu", form.width + size**2  # in a lane
         enough = 16 ** np.ceil(np.log2(max(count, 2)) / 4)  # few sizes, so that kernels are shared
 
         def fitting(most_values: int, most_lanes: int, least: float) -> int:
-            return 2 ** int(np.log2(max(min(most_values / values, most_lanes, enough), least)))
+            return 2 ** int(np.log2(max(min(most_values / self.values, most_lanes, enough), least)))
 
-        least = min(8, count) if self.rules else 1
-        self.lanes = fitting(*(_CPU_GROUP if on_cpu else _GPU_GROUP), least)
-        self.chunk = fitting(*_CHUNK, self.lanes) if on_cpu else self.lanes
-        self._few_lanes = min(self.lanes, 2048)
-        key, width = form.key and (form.key, form.rows), form.width * self._few_lanes
+        self.lanes = fitting(*_CPU_GROUP, min(8, count) if self.rules else 1)
+        self.chunk = fitting(*_CHUNK, self.lanes)
+        self._device_lanes = [fitting(_DEVICE_VALUES, most, 1) for most in _DEVICE_LANES]
+        key = form.key and (form.key, form.rows)
+        width = form.width * (self._device_lanes[0] if self.is_on_device else self.lanes)
         axes = (0, 0, form.axes)
         self._kernels = Kernels(form.parts, key, width, form.cost * count, form.platform, axes)
-        self._solvers: dict[Hashable, Callable[..., Sequence[jax.Array]]] = {}
+        self._solvers: dict[Hashable, Kernel] = {}
+
+    def for_only(self, count: int) -> "LaneObjective":
+        """The objective for the careful solver, whose many small steps are quicker on the host."""
+        host = [host_device()]
+        if not self.is_on_device or count * self.cost > _HOST_COST or platform_of(host) != "cpu":
+            return self
+        form, supply = replace(self.form, platform="cpu"), self.supply
+        own = LaneObjective(
+            form, lambda *at: jax.device_get(supply(*at)), count, host, self.lengths
+        )
+        own.absorbs_zeros = self.absorbs_zeros
+        return own
+
+    def solver(self, name: Hashable, function: Apply, arguments: Sequence[object]) -> Kernel:
+        """`function` compiled, where it takes this objective's form and `absorbs_zeros` first."""
+        name = name, signature(arguments), self.absorbs_zeros
+        if name not in self._solvers:
+            trace = partial(
+                jax.make_jaxpr(partial(function, self.form, self.absorbs_zeros)), *arguments
+            )
+            key = self.form.key and (self.form.key, "lockstep", self.form.rows, name)
+            style = Style(options=compiler_options(self.form.platform, is_serial=True))
+            self._solvers[name] = kernel(key, trace, style)
+        return self._solvers[name]
+
+    def placer(self) -> Callable[[Lanes, jax.Device], Lanes]:
+        """A function that puts inputs on a device. What all lanes share goes to each just once."""
+        shared: dict[jax.Device, Lanes] = {}
+
+        def placed(data: Lanes, device: jax.Device) -> Lanes:
+            if device not in shared:
+                shared[device] = jax.device_put(self.form.map_own(lambda _: None, data), device)
+            pairs = zip(data.arrays, shared[device].arrays, strict=True)
+            arrays = tuple(own if common is None else common for own, common in pairs)
+            return jax.device_put(data._replace(arrays=arrays), device)
+
+        return placed
 
     def _each_part(
         self, function: Callable[[slice, jax.Device], Result], count: int, size: int
@@ -94,42 +151,30 @@ class LaneObjective(Objective):
         apply = map if self.form.likelihood.calls_lapack else in_parallel
         return apply(lambda task: function(*task), tasks)
 
-    def _placed(self, data: Lanes, device: jax.Device) -> Lanes:
-        return data if self.is_on_host else jax.device_put(data, device)
-
-    def _run(
-        self, table: np.ndarray, chosen: np.ndarray, stragglers: int, room: int, device: jax.Device
-    ) -> Chunk:
-        """Solve the `chosen` datasets from `table`, with a kernel that has `room` for so many."""
-        assert self.rules is not None
-        lanes = min(self.lanes, room)
-        groups = -(-len(chosen) // lanes)
-        data = self.supply(chosen, groups * lanes)
-        if self.is_on_host or groups * lanes < room:
-            data = self.form.map_own(partial(_in_room, room), data)
-        if table.ndim == 2:  # else it is one column for all, which is less to send to a GPU
-            table = _table_in_room(table, room, groups * lanes)
-        arguments = table, self._placed(data, device), self.rules, np.array([groups, stragglers])
-        name = signature(arguments), self.absorbs_zeros
-        if name not in self._solvers:
-            solver = partial(_solve, self.form, lanes, self.absorbs_zeros)
-            key = self.form.key and (self.form.key, "lockstep", self.form.rows, lanes, name)
-            style = Style(options=compiler_options(self.form.platform, is_serial=True))
-            self._solvers[name] = kernel(key, partial(jax.make_jaxpr(solver), *arguments), style)
-        brief, rest, derivatives = self._solvers[name](*arguments)
-        return Chunk(chosen, np.asarray(brief)[:, : len(chosen)], rest, derivatives)
+    def _run(self, table: np.ndarray, chosen: np.ndarray, stragglers: int) -> list[np.ndarray]:
+        """Solve the `chosen` datasets from `table` on the host: their new table and derivatives."""
+        groups = -(-len(chosen) // self.lanes)
+        data = self.supply(chosen, groups * self.lanes)
+        data = self.form.map_own(partial(_in_room, self.chunk), data)
+        table = _table_in_room(table, self.chunk, groups * self.lanes)
+        arguments = table, data, self.rules, np.array([groups, stragglers])
+        solver = self.solver(self.lanes, partial(_solve, lanes=self.lanes), arguments)
+        return [np.asarray(own)[:, : len(chosen)] for own in solver(*arguments)]
 
     def solve(
         self,
         table: Callable[[slice], np.ndarray],
         datasets: np.ndarray,
         stragglers: int,
-        use: Callable[[Chunk], Result],
+        use: Callable[[np.ndarray, np.ndarray, np.ndarray], Result],
     ) -> Iterator[Result]:
-        """`use` of each chunk of `datasets`, solved from the `table` for its positions."""
+        """Solve `datasets` on the host, from the `table` for their positions.
 
-        def run(part: slice, device: jax.Device) -> Result:
-            return use(self._run(table(part), datasets[part], stragglers, self.chunk, device))
+        `use` gets each chunk of them, with its new table and derivatives.
+        """
+
+        def run(part: slice, _: jax.Device) -> Result:
+            return use(datasets[part], *self._run(table(part), datasets[part], stragglers))
 
         return self._each_part(run, len(datasets), self.chunk)
 
@@ -138,39 +183,55 @@ class LaneObjective(Objective):
     ) -> np.ndarray:
         is_plain = kind in (Kind.GRADIENT, Kind.HESSIAN) and basis is None
         is_plain &= absorb_zeros == self.absorbs_zeros
-        lanes = self._few_lanes
-        room = self.chunk if self.form.platform == "cpu" else lanes
+        placed = self.placer()
 
-        def by_solver(part: slice, device: jax.Device) -> np.ndarray:
-            table = starting_table(x[part].T, Status.GIVEN_UP)
-            return derivatives_in(self._run(table, datasets[part], 0, room, device))
+        def by_solver(part: slice, _: jax.Device) -> np.ndarray:
+            return self._run(starting_table(x[part].T, Status.GIVEN_UP), datasets[part], 0)[1].T
 
-        def by_kernel(part: slice, device: jax.Device) -> np.ndarray:
-            own = filled(x[part], lanes), None if basis is None else filled(basis[part], lanes)
-            data = self._placed(self.supply(datasets[part], lanes), device)
-            return np.asarray(self._kernels(kind, absorb_zeros, *own, data))[: len(datasets[part])]
+        def inputs(part: slice, device: jax.Device, lanes: int) -> tuple[Any, ...]:
+            data = self.supply(datasets[part], lanes)
+            along = None if basis is None else filled(basis[part], lanes)
+            data = placed(data, device) if self.is_on_device else data
+            return kind, absorb_zeros, filled(x[part], lanes), along, data
 
-        run, size = (by_solver, room) if self.rules and is_plain else (by_kernel, lanes)
-        return np.concatenate(list(self._each_part(run, len(x), size)))
+        def by_kernel(lanes: int, part: slice, device: jax.Device) -> np.ndarray:
+            return jax.device_get(self._kernels(*inputs(part, device, lanes)))[: len(x[part])]
+
+        def joined(run: Callable[[slice, jax.Device], np.ndarray], size: int) -> np.ndarray:
+            return np.concatenate(list(self._each_part(run, len(x), size)))
+
+        def working_bytes(lanes: int) -> int:
+            return self._kernels.working_bytes(*inputs(slice(1), self.devices[0], lanes))
+
+        def on_devices() -> np.ndarray:
+            few, many = self._device_lanes
+            lanes = fitting_size(
+                many if len(x) > 8 * few else few, working_bytes, room_on(self.devices)
+            )
+            return joined(partial(by_kernel, lanes), lanes)
+
+        if self.is_on_device:
+            return retried(on_devices)
+        if self.rules and is_plain:
+            return joined(by_solver, self.chunk)
+        return joined(partial(by_kernel, self.lanes), self.lanes)
 
     def rows_in(self, dataset: int) -> int:
         return self.rows if self.lengths is None else self.lengths[dataset]
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
-        data = self.supply(np.array([dataset]), 1)
+        data = jax.device_get(self.supply(np.array([dataset]), 1))
         terms = np.asarray(self._kernels(Kind.TERMS, False, x[None], None, data))[0]
         if data.weights is not None:
             terms = np.where(np.asarray(data.weights)[0, -len(terms) :] > 0, terms, -1.0)
         yield terms
 
 
-def derivatives_in(chunk: Chunk) -> np.ndarray:
-    return np.asarray(chunk.derivatives).T[: len(chunk.datasets)]
-
-
-def table_of(chunk: Chunk, chosen: np.ndarray | slice = slice(None)) -> np.ndarray:
-    rest = np.asarray(chunk.rest)[:, : len(chunk.datasets)]
-    return np.concatenate([chunk.brief[:, chosen], rest[:, chosen]])
+def as_index(datasets: np.ndarray) -> np.ndarray | slice:
+    """`datasets`, or a slice if they are consecutive, which indexes without copying."""
+    first, last = datasets[0], datasets[-1]
+    is_run = last - first + 1 == len(datasets) and (np.diff(datasets) == 1).all()
+    return slice(first, last + 1) if is_run else datasets
 
 
 def filled(array: np.ndarray, count: int) -> np.ndarray:
@@ -196,23 +257,23 @@ def _table_in_room(table: np.ndarray, room: int, used: int) -> np.ndarray:
 
 def _solve(
     form: LaneForm,
-    lanes: int,
     absorb_zeros: bool,
     table: jax.Array,
     data: Lanes,
     rules: Rules,
     counts: jax.Array,
+    lanes: int,
 ) -> list[jax.Array]:
     """Groups of `lanes` go in turn. `counts` says how many there are, and their stragglers."""
-    table = table if table.ndim == 2 else jnp.broadcast_to(table[:, None], (len(table), lanes))
-    (size, room), on_cpu = Lane.of(table).x.shape, form.platform == "cpu"
+    size, room = Lane.of(table).x.shape
 
     def solve_group(i: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
         part = partial(jax.lax.dynamic_slice_in_dim, start_index=i * lanes, slice_size=lanes)
         derivatives = form.derivatives(form.map_own(part, data), lanes, absorb_zeros)
-        lane, found = lockstep(derivatives, part(table, axis=1), rules, counts[1], on_cpu)
-        parts = zip(results, [*jnp.split(jnp.vstack(lane), [3 + 2 * size]), found], strict=True)
+        lane, found = lockstep(derivatives, part(table, axis=1), rules, counts[1], True)
+        parts = zip(results, [jnp.vstack(lane), found], strict=True)
         return [jax.lax.dynamic_update_slice_in_dim(a, new, i * lanes, 1) for a, new in parts]
 
-    blank = [*jnp.split(table, [3 + 2 * size]), jnp.zeros((1 + size + size**2, room))]
-    return jax.lax.fori_loop(0, counts[0], solve_group, blank)
+    return jax.lax.fori_loop(
+        0, counts[0], solve_group, [table, jnp.zeros((1 + size + size**2, room))]
+    )

@@ -1,7 +1,7 @@
 """Fitting many datasets: the compiled solver first, then the careful one for what it leaves."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -10,7 +10,8 @@ import numpy as np
 from mlejax.compile.derivatives import Kind
 from mlejax.diagnose.roughness import looks_rough
 from mlejax.diagnose.verdict import Context
-from mlejax.fitting.batches.compiled import Chunk, LaneObjective, table_of
+from mlejax.fitting.batches.compiled import Chunk, LaneObjective, Slopes, brief
+from mlejax.fitting.batches.on_devices import DeviceSolver
 from mlejax.fitting.batches.tally import Tally
 from mlejax.fitting.log import Progress
 from mlejax.fitting.options import Options
@@ -20,13 +21,12 @@ from mlejax.objective.threads import cores, in_parallel
 from mlejax.parameters.starts import Start
 from mlejax.solve.certificate import stationary
 from mlejax.solve.feasible import finite_start
-from mlejax.solve.lockstep import Status, starting_table
+from mlejax.solve.lockstep import Lane, Status, starting_table
 from mlejax.solve.problem import Batch, take
 
 Result = TypeVar("Result")
 
-# The share of lanes that a group leaves running. A GPU must be sent their data again.
-_CPU_STRAGGLING, _GPU_STRAGGLING = 1 / 4, 1 / 32
+_STRAGGLING = 1 / 4  # the share of its lanes that a group on the host leaves running
 _DEEP = 1e-6  # of the start's distance from a bound
 _HOST_VALUES = 2**17  # in the Hessians of the datasets that the careful solver takes at once
 
@@ -51,8 +51,10 @@ def solve_datasets(
         if context.has_switches:
             certified = datasets[tally.stage[datasets] == Status.CERTIFIED]
             left = np.concatenate([left, *work.in_batches(work.rough, certified, most)])
+    left = tally.without_bad_data(left)
+    work = replace(work, objective=objective.for_only(1 if is_searching else len(left)))
     finish, most = (work.search, 1) if is_searching else (work.solve_carefully, most)
-    for count in work.in_batches(finish, tally.without_bad_data(left), most):
+    for count in work.in_batches(finish, left, most):
         progress.advance(count)
 
 
@@ -92,11 +94,14 @@ class _Work:
     def solve_compiled(self, chosen: np.ndarray) -> np.ndarray:
         """Returns the datasets that were not certified."""
         objective, uncertified = self.objective, list[np.ndarray]()
+        if objective.is_on_device:
+            needs_matrices = self.options.cov != "observed" or not self.context.layout.is_plain
+            given = objective, self.start.x, self.tally, needs_matrices, self.progress.advance
+            return DeviceSolver(*given)(chosen)
         table = self._starting_tables(chosen)
-        share = _CPU_STRAGGLING if objective.form.platform == "cpu" else _GPU_STRAGGLING
         # A group does not wait for its slowest lanes. They go on later, among others like them.
         while len(chosen):
-            stragglers = int(share * objective.lanes) if len(chosen) > 4 * objective.lanes else 0
+            stragglers = int(_STRAGGLING * objective.lanes) * (len(chosen) > 4 * objective.lanes)
             chunks = objective.solve(table, chosen, stragglers, self._record)
             left, running, tables = zip(*chunks, strict=True)
             uncertified += left
@@ -107,18 +112,19 @@ class _Work:
         if len(self.start.x) > 1:
             return lambda part: starting_table(self.starts(chosen[part]).T)
         common = starting_table(self.starts(chosen[: self.objective.chunk]).T)
-        if self.objective.form.platform != "cpu":
-            return lambda part: common[:, 0]
-        return lambda part: common[:, : len(chosen[part])]  # so one kernel serves for resuming too
+        return lambda part: common[:, : len(chosen[part])]
 
-    def _record(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _record(
+        self, datasets: np.ndarray, table: np.ndarray, derivatives: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The datasets that are left to the host, those still running, and the latter's table."""
-        self.tally.record_chunk(chunk)
-        status = chunk.brief[0]
-        self.progress.advance(int((status == Status.CERTIFIED).sum()))
-        running = np.flatnonzero(status == Status.RUNNING)
-        left = chunk.datasets[status > Status.CERTIFIED]
-        return left, chunk.datasets[running], table_of(chunk, running)
+        lane = Lane.of(table)
+        self.tally.record_chunk(
+            Chunk._make([datasets, *brief(lane)]), Slopes(lane.trial, derivatives)
+        )
+        self.progress.advance(int((lane.status == Status.CERTIFIED).sum()))
+        running = np.flatnonzero(lane.status == Status.RUNNING)
+        return datasets[lane.status > Status.CERTIFIED], datasets[running], table[:, running]
 
     def needs_absorbing_zeros(self, unstarted: np.ndarray, count: int) -> bool:
         """Whether many of `count` datasets failed to start only because of NaN slopes."""
