@@ -18,6 +18,7 @@ import jax
 import numpy as np
 import psutil
 
+import mlejax as mle
 from benchmarks.catalogue import WORKLOADS
 from benchmarks.workload import Contender, Data, Measurement, Run, Workload
 
@@ -112,6 +113,7 @@ def _attempt(
         run = contender.prepare(data)
         peak = watch_memory()
         result = _time(contender, run, size)
+        mle.free_device_memory()
         return replace(result, memory=peak())
     except ModuleNotFoundError as error:
         return Measurement(contender.name, notes=(f"{error.name} is not installed",))
@@ -125,11 +127,13 @@ def _time(contender: Contender, run: Run, size: int) -> Measurement:
     began = time.perf_counter()
     answer = run()
     first = time.perf_counter() - began
+    answer = answer() if callable(answer) else answer
 
     repeats: list[float] = []
     while (
         first < TOO_SLOW_TO_REPEAT and len(repeats) < MOST_REPEATS and sum(repeats) < ENOUGH_SECONDS
     ):
+        mle.free_device_memory()  # each call from host memory must send the data again
         began = time.perf_counter()
         run()
         repeats.append(time.perf_counter() - began)

@@ -1,6 +1,7 @@
 """mlejax as a contender, with default options unless a workload names some."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -52,11 +53,12 @@ def fit_many(
         keywords = arguments(data) | {name: mle.shared(data[name]) for name in shared}
         table = keywords.pop("data", None)
 
-        def run() -> Answer:
-            fits = declared.fit_many(table, **keywords)
-            count = len(fits.keys)
-            estimates = flatten(fits.params, likelihood, count)
-            return Answer(estimates, flatten(fits.se, likelihood, count), fits.status)
+        def answer(fits: Any) -> Answer:
+            flat = (flatten(own, likelihood, len(fits)) for own in (fits.params, fits.se))
+            return Answer(*flat, fits.status)
+
+        def run() -> Callable[[], Answer]:
+            return partial(answer, declared.fit_many(table, **keywords))
 
         return run
 

@@ -21,6 +21,8 @@ from mlejax.compile.xla import stored, with_shared_work_stored
 from mlejax.trace.program import Program
 
 _CPU_VALUES = 64  # rows times lanes in a tile
+_GPU_VALUES = 2**17  # the same, which is enough to occupy a GPU
+_GPU_OPERATIONS, _MOST_TOGETHER = 1000, 8  # in the tiles of one step there
 _tile = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 Count = jax.Array | np.integer | int
 
@@ -30,18 +32,35 @@ class Tiling(NamedTuple):
     lanes: int
     room: int  # for rows, in all the tiles
     on_cpu: bool
+    together: int = 1  # tiles in one step of the loop
 
     @classmethod
-    def of(cls, rows: int, lanes: int, on_cpu: bool) -> "Tiling":
-        """A tile divides the `rows` if it can, so that none need be added. A GPU takes them all."""
-        most = min(max(1, _CPU_VALUES // lanes), rows) if on_cpu else rows
+    def for_host(cls, rows: int, lanes: int) -> "Tiling":
+        """A tile divides the `rows` if it can, so that none need be added."""
+        most = min(max(1, _CPU_VALUES // lanes), rows)
         tile = next((tile for tile in range(most, most // 3, -1) if rows % tile == 0), most)
-        return cls(tile, lanes, -(-rows // tile) * tile, on_cpu)
+        return cls(tile, lanes, -(-rows // tile) * tile, True)
+
+    @classmethod
+    def for_device(cls, rows: int, lanes: int, operations: int) -> "Tiling":
+        """A GPU fuses elementwise code, but not a sum over rows with the work that leads to it.
+
+        So each thread adds up several rows in turn, in one launch.
+        """
+
+        def with_steps_of(together: int) -> "Tiling":
+            steps = max(1, round(rows / (together * -(-_GPU_VALUES // lanes))))
+            tile = -(-rows // (together * steps))
+            return cls(tile, lanes, tile * together * steps, False, together)
+
+        most = int(np.clip(_GPU_OPERATIONS // max(1, operations), 1, min(rows, _MOST_TOGETHER)))
+        return min(map(with_steps_of, range(most, most // 2, -1)), key=lambda own: own.room)
 
     def cut(self, array: ArrayLike, rows: int) -> jax.Array:
         """`array` as tiles of so many `rows`. LLVM vectorises only a long innermost loop."""
-        shape = (self.rows * self.lanes,) if self.on_cpu else (self.rows, self.lanes)
-        return jnp.broadcast_to(array, (rows, self.lanes)).reshape(-1, *shape)
+        lanes = self.lanes if self.on_cpu else (1, *np.shape(array))[-1]
+        shape = (self.rows * lanes,) if self.on_cpu else (self.rows, lanes)
+        return jnp.broadcast_to(array, (rows, lanes)).reshape(-1, *shape)
 
 
 class Elements(NamedTuple):
@@ -74,12 +93,21 @@ def summed_derivatives(
         def on_tile(i: jax.Array | int) -> list[jax.Array]:
             flags, *rows = (_tile(array, i) for array in prepared)
             value, *rest = on_columns(body, *constants, *rows)
-            found = list(jnp.broadcast_arrays(value + flags, *rest))
-            # A CPU vectorises only elementwise adds, and a GPU fuses one joint sum.
-            return found if tiling.on_cpu else _joint_sum(found)
+            shape = flags.shape if tiling.on_cpu else (tiling.rows, tiling.lanes)
+            return [jnp.broadcast_to(own, shape) for own in (value + flags, *rest)]
 
-        tiles = (data.rows + tiling.rows - 1) // tiling.rows
-        sums = on_tile(0) if tiling.rows == tiling.room else summed(on_tile, 0, tiles)
+        def on_tiles(step: jax.Array | int) -> list[jax.Array]:
+            tiles = (on_tile(step * tiling.together + i) for i in range(tiling.together))
+            return reduce(partial(jax.tree.map, jnp.add), tiles)
+
+        if tiling.on_cpu:
+            tiles = (data.rows + tiling.rows - 1) // tiling.rows
+            sums = on_tile(0) if tiling.rows == tiling.room else summed(on_tile, 0, tiles)
+        else:  # a loop of unknown length would wait for the host at each step
+            steps = tiling.room // (tiling.rows * tiling.together)
+            sums = on_tiles(0)  # setting each sum to zero instead would take a launch
+            sums = sums if steps == 1 else summed(on_tiles, 1, steps, sums)
+            sums = sums if tiling.rows == 1 else _joint_sum(jax.lax.optimization_barrier(sums))
         total = reduce(jnp.add, jnp.unstack(_table(sums, size, tiling.lanes), axis=1))
         if any(scalars.literals.get(slot, 1) for slot in scalars.outputs):
             extras = [jnp.broadcast_to(r, (1, tiling.lanes)) for r in on_columns(scalars, *given)]

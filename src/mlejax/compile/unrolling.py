@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from mlejax.arrays import Array, Shape
-from mlejax.trace.program import Builder, Op, Program, Type
+from mlejax.arrays import Array, PyTree, Shape
+from mlejax.trace.program import Apply, Builder, Op, Program, Type, flatten
 from mlejax.trace.row_rules import ELEMENTWISE
 
 LARGEST_UNROLLED = 32  # elements of an input; a larger one can only be looked up in
@@ -232,6 +232,19 @@ def on_columns(program: Program, *values: ArrayLike) -> list[jax.Array]:
         return op._replace(apply=lambda *xs, **named: op.apply(*jnp.broadcast_arrays(*xs), **named))
 
     return program.edited(broadcasting)(*values)
+
+
+def in_lanes(function: Apply, *arguments: PyTree) -> list[jax.Array]:
+    """The rows of the results of `function`, computed as if for one lane at a time.
+
+    Arguments and results are small, with lanes on their last axis if they have any axes.
+    """
+    one = jax.tree.map(lambda a: np.zeros((*np.shape(a)[:-1], 1)[: np.ndim(a)], a.dtype), arguments)
+    program, captured = flatten(jax.make_jaxpr(function)(*one), keep_rules=False)
+    constants = dict(zip(program.inputs[::-1], map(np.asarray, captured[::-1]), strict=False))
+    leaves = jax.tree.leaves(arguments)
+    rows = [row for a in leaves for row in (a.reshape(-1, a.shape[-1]) if a.ndim else [a])]
+    return list(jnp.broadcast_arrays(*on_columns(unrolled(program, constants), *rows)))
 
 
 def elements(array: Array, batch_axes: int) -> list[Array]:

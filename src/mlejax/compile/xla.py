@@ -128,6 +128,11 @@ def _storing(apply: Callable[..., jax.Array], *operands: jax.Array, **params: ob
     return stored(apply(*operands, **params))
 
 
+def storer(platform: str) -> Callable[[jax.Array], jax.Array]:
+    """`stored`, except on a GPU, where several results share one loop anyway."""
+    return (lambda x: x) if platform == "gpu" else stored
+
+
 def stored(x: jax.Array) -> jax.Array:
     """`x`, computed once in a loop of its own and not again in each that reads it."""
     if x.dtype == bool:

@@ -116,7 +116,7 @@ def _count(inputs: Inputs) -> int:
     columns = [c for c in replace(inputs, weights=None).columns() if c.values.ndim]
     if not columns and inputs.weights is not None and _has_rows(inputs.weights):
         columns = [inputs.weights]
-    counts = {column.name: len(_offsets(column)) - 1 for column in columns}
+    counts = {c.name: len(c.values) if c.offsets is None else len(c.offsets) - 1 for c in columns}
     if len(set(counts.values())) > 1:
         found = listing([f"{name} has {count:,}" for name, count in counts.items()])
         raise InputError(f"The numbers of datasets disagree: {found}. {_MARK_SHARED}")
@@ -176,8 +176,10 @@ def _drop_missing(inputs: Inputs) -> tuple[Inputs, Ragged | None, np.ndarray | N
 
 def _bad(inputs: Inputs, dataset: Dataset, count: int) -> np.ndarray:
     """Datasets with no rows, or with weights that cannot be used."""
-    sizes = [np.diff(_offsets(column)) for column in inputs.columns() if _has_rows(column)]
-    bad = ~np.any(sizes, axis=0) if sizes else np.zeros(count, bool)
+    columns = list(filter(_has_rows, inputs.columns()))
+    bad = np.full(count, bool(columns))
+    for column in columns:
+        bad &= (column.values.shape[1] if column.offsets is None else np.diff(column.offsets)) == 0
     if inputs.weights is not None:
         weights = Ragged(np.ravel(inputs.weights.filled()), _offsets(inputs.weights))
         for faulty, _, _ in weight_faults(weights.values, dataset.weight_kind):

@@ -43,7 +43,7 @@ class Brief(NamedTuple):
 
     def blanked(self, fixed: np.ndarray) -> "Brief":
         """With the errors, in place, NaN where they are not valid and 0 where values are fixed."""
-        i = np.unique(np.flatnonzero(self.causes) // self.causes.shape[1])
+        i = np.unique(np.flatnonzero(self.causes != 0) // self.causes.shape[1])
         causes = self.causes[i]
         is_valid = (causes == Cause.NONE) & (causes.max(1, keepdims=True) < Cause.STALLED)
         self.errors[i] = np.where(is_valid, self.errors[i], np.nan)
@@ -133,7 +133,7 @@ class Estimates:
     def worst(self) -> np.ndarray:
         """Each dataset's gravest `Cause`."""
         worst, causes = np.zeros(len(self.loglik), np.int8), self.brief.causes
-        faults = np.flatnonzero(causes)
+        faults = np.flatnonzero(causes != 0)
         np.maximum.at(worst, faults // causes.shape[1], causes.ravel()[faults])
         return worst
 

@@ -10,7 +10,7 @@ from mlejax.compile.quantities import quantity
 from mlejax.compile.tracing import penalty_total
 from mlejax.data.batch import ManyDatasets
 from mlejax.diagnose.verdict import Verdict
-from mlejax.fitting.batches.compiled import LaneObjective
+from mlejax.fitting.batches.compiled import LaneObjective, as_index
 from mlejax.fitting.batches.solving import solve_datasets
 from mlejax.fitting.batches.tally import Tally
 from mlejax.fitting.checks import needs_hessian
@@ -85,7 +85,7 @@ def _of_batch(task: Task, count: int) -> Estimates:
             assert isinstance(objective, LaneObjective)
             members = np.setdiff1d(members, list(task.rejected), True) if task.rejected else members
             if members.size:
-                is_solved[members] = True
+                is_solved[as_index(members)] = True
                 solve_datasets(objective, members, start, options, task.context, tally, bar)
     rejected = {**task.rejected, **_check_after(task, tally.x)}
     tally.reject(np.r_[np.flatnonzero(~is_solved), list(rejected)].astype(int))

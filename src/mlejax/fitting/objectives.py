@@ -71,7 +71,8 @@ def _for_batch(task: Task) -> Task:
     kind = "independent rows" if task.likelihood.rows else "whole datasets"
     parts = tuple(bucket_part(task, bucket) for bucket in task.buckets)
     path = Path(f"lanes of {kind}", task.likelihood.obstacle)
-    return replace(task, parts=parts, path=path, nobs=np.round(task.data.nobs(terms)))
+    nobs = task.data.nobs(terms)
+    return replace(task, parts=parts, path=path, nobs=np.round(nobs, out=nobs))
 
 
 def bucket_part(task: Task, bucket: Bucket) -> Part:

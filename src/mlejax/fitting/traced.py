@@ -94,7 +94,7 @@ def _climb(derivatives: Derivatives, start: jax.Array, rules: Rules) -> jax.Arra
 
     def attempt(carry: _Attempt) -> _Attempt:
         x, _, attempts = carry
-        lane, _ = lockstep(derivatives, starting_table(x[:, None], xp=jnp), rules, 0, False)
+        lane, _ = lockstep(derivatives, starting_table(x[:, None], xp=jnp), rules, 0, "any")
         return lane.x[:, 0], lane.status[0], attempts + 1
 
     first = start, jnp.asarray(Status.LEVELLING, float), jnp.zeros((), int)

@@ -71,7 +71,8 @@ class Block(NamedTuple):
     @property
     def first(self) -> jax.Array:
         """The first column of a block that is on a device."""
-        assert isinstance(column := self.columns[0], jax.Array)
+        column = self.columns[0]
+        assert isinstance(column, jax.Array)
         return column
 
 

@@ -126,7 +126,11 @@ class LaneForm:
             return self._by_vmap(lanes, count, absorb_zeros)
 
     def _by_tiles(self, lanes: Lanes, count: int, absorb_zeros: bool) -> Derivatives:
-        tiling = Tiling.of(self.rows, count, self.platform == "cpu")
+        if self.platform == "cpu":
+            tiling = Tiling.for_host(self.rows, count)
+        else:
+            work = len(self._unrolled(lanes.weights is not None)[0].ops)
+            tiling = Tiling.for_device(self.rows, count, work)
         style = Style(absorb_zeros, self.platform)
         if lanes.weights is None and tiling.room > self.rows:
             lanes = lanes._replace(weights=jnp.ones((count, self.rows)))

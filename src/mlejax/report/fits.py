@@ -136,7 +136,7 @@ class Fits(Results):
     def notice(self) -> str:
         """A sentence on the datasets that are not "ok", or nothing if all are."""
         worst = self.estimates.worst
-        faulty = np.flatnonzero(worst)
+        faulty = np.flatnonzero(worst != 0)
         kinds = KINDS[worst[faulty]]
         counts = []
         for kind in dict.fromkeys(KINDS[np.unique(worst[faulty])].tolist()):

@@ -58,7 +58,7 @@ class Results(Shown, ABC):
         with failing_together(task.options):
             task, estimates = maximise(task)
             estimates = with_errors(task, estimates)
-        is_small = max(task.watch.size, np.nansum(task.nobs)) <= _DIGEST_AT_ONCE
+        is_small = task.watch.size <= _DIGEST_AT_ONCE and np.nansum(task.nobs) <= _DIGEST_AT_ONCE
         digest = task.digest() if is_small else None
         common = {"title": task.spec.title, "path": task.path, "coding": task.coding}
         return cls.built(task, estimates, **common, known_digest=digest)

@@ -17,10 +17,10 @@ _ROUNDS_ON_BOUND = 9
 _Solved = tuple[jax.Array, jax.Array]  # a table, and the derivatives at its trials
 
 
-def finished(derivatives: Derivatives, table: jax.Array, rules: Rules, rounds: int) -> _Solved:
+def finished(derivatives: Derivatives, table: jax.Array, rules: Rules) -> _Solved:
     """The table once no lane is running."""
     if rules.bounds is None:
-        lane, found = lockstep(derivatives, table, rules, 0, False, rounds)
+        lane, found = lockstep(derivatives, table, rules, 0, "gpu")
         return jnp.vstack(lane), found
     size, count = Lane.of(table).x.shape
     lower, upper = map(jnp.asarray, rules.bounds)
@@ -41,7 +41,7 @@ def finished(derivatives: Derivatives, table: jax.Array, rules: Rules, rounds: i
         )
         is_tried, held = pinned.any(0), rules.held | pinned
         start = jnp.where(is_tried, jnp.vstack(again), table)
-        lane, found = lockstep(derivatives, start, rules._replace(held=held), 0, False, rounds)
+        lane, found = lockstep(derivatives, start, rules._replace(held=held), 0, "gpu")
         slope, curvature = slopes(found)
         outward = jnp.where(bound == lower, -slope, slope)
         scale = jnp.sqrt(jnp.abs(curvature))

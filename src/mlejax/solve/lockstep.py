@@ -5,22 +5,27 @@ maxima: well conditioned, inside the bounds, and reached by a Newton step over w
 standard errors hardly changed. Everything else is left to the solver and diagnosis on the host.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial, reduce
 from types import ModuleType
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mlejax.arrays import Array, ArrayT
-from mlejax.compile.xla import stored
+from mlejax.compile.unrolling import in_lanes
+from mlejax.compile.xla import storer
 from mlejax.objective.lanes import Derivatives
 from mlejax.solve import tolerances as tols
 from mlejax.solve.certificate import generic_direction
 from mlejax.solve.charts import Chart, chart, moved
+from mlejax.trace.program import Apply
+
+_MOST_UNROLLED = 8  # parameters; the code grows with their cube
+_GPU_ROUNDS = 3  # between counts of the running lanes, for each of which a GPU waits for the host
 
 
 class Status(IntEnum):
@@ -83,29 +88,42 @@ def lockstep(
     table: jax.Array,
     rules: Rules,
     stragglers: jax.Array | int,
-    on_cpu: bool,
-    rounds: int = 1,
+    platform: str,
 ) -> tuple[TracedLane, jax.Array]:
-    """The lanes when at most `stragglers` are running, and the derivatives at their trials.
-
-    They are counted after every so many `rounds`. On a GPU each count is a wait for the host.
-    """
+    """The lanes when at most `stragglers` are running, and the derivatives at their trials."""
     size, count = Lane.of(table).x.shape
+    is_unrolled = platform == "gpu" and size <= _MOST_UNROLLED
+    advance = _unrolled_advance if is_unrolled else partial(_advance, platform=platform)
 
     def goes_on(carry: _Carry) -> jax.Array:
         is_first, lane, _ = carry
         return is_first | ((lane.status == Status.RUNNING).sum() > stragglers)
 
     def one_round(carry: _Carry) -> _Carry:
-        found = derivatives(carry[1].trial)
-        return False, _advance(rules, on_cpu, carry[1], found), found
+        found = derivatives(jnp.asarray(carry[1].trial))
+        return False, advance(rules, carry[1], found), found
 
     def some_rounds(carry: _Carry) -> _Carry:
-        return jax.lax.fori_loop(0, rounds, lambda _, own: one_round(own), carry)
+        return jax.lax.fori_loop(0, _GPU_ROUNDS, lambda _, own: one_round(own), carry)
 
-    blank = jnp.zeros((1 + size + size**2, count))
-    first: _Carry = True, Lane.of(table), blank
-    return jax.lax.while_loop(goes_on, one_round if rounds == 1 else some_rounds, first)[1:]
+    rows: Any = list(table) if is_unrolled else table
+    first: _Carry = True, Lane.of(rows), jnp.zeros((1 + size + size**2, count))
+    _, lane, found = jax.lax.while_loop(
+        goes_on, some_rounds if platform == "gpu" else one_round, first
+    )
+    return Lane._make(map(jnp.asarray, lane)), found
+
+
+def _unrolled_advance(rules: Rules, lane: TracedLane, found: jax.Array) -> TracedLane:
+    """`_advance` with an array for each row of the table, which a GPU fuses into one launch."""
+
+    def on_rows(rules: Rules, *rows: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        table, found = map(jnp.stack, rows)
+        return _advance(rules, Lane.of(table), found, "gpu")
+
+    given = rules, jax.tree.leaves(lane), list(found)
+    results: Any = in_lanes(on_rows, *given)
+    return Lane.of(results)
 
 
 class _Model(NamedTuple):
@@ -120,12 +138,13 @@ class _Model(NamedTuple):
     is_plain: jax.Array  # for each coordinate: well conditioned and resolved, and far from a bound
 
 
-def _advance(rules: Rules, on_cpu: bool, lane: TracedLane, found: jax.Array) -> TracedLane:
+def _advance(rules: Rules, lane: TracedLane, found: jax.Array, platform: str) -> TracedLane:
     """The lanes after the derivatives at their trials have been `found`."""
+    stored = storer(platform)
     x, value, is_running = lane.trial, found[0], lane.status == Status.RUNNING
     is_short = jnp.abs(x - lane.x) <= tols.SHORT_STEP * _margin(_chart(rules, x, True))
     is_close = stored((lane.is_newton > 0) & _fold(jnp.logical_and, is_short))
-    model = _model(rules, on_cpu, x, _chart(rules, x, is_close), found)
+    model = _model(rules, platform, x, _chart(rules, x, is_close), found)
     noise = tols.LANE_NOISE + tols.ROUNDING * jnp.abs(value)
     is_higher = jnp.isfinite(value + model.distance) & (value > lane.value - noise)
     is_accepted = stored(is_running & is_higher)
@@ -172,9 +191,9 @@ def _margin(path: Chart[jax.Array]) -> jax.Array:
 
 
 def _model(
-    rules: Rules, on_cpu: bool, x: jax.Array, path: Chart[jax.Array], found: jax.Array
+    rules: Rules, platform: str, x: jax.Array, path: Chart[jax.Array], found: jax.Array
 ) -> _Model:
-    size, free = len(x), ~rules.held
+    size, free, stored = len(x), ~rules.held, storer(platform)
     gradient, hessian = found[1 : 1 + size], found[1 + size :].reshape(size, size, -1)
     rate = stored(jnp.where(free, path.rate, jnp.zeros_like(x)))
     slope = jnp.where(free, gradient * rate, 0.0)
@@ -185,20 +204,20 @@ def _model(
     matrix = jnp.where(free & free[:, None], -hessian * rate * rate[:, None], 0.0)
     extra = stored(jnp.where(free, damping - bent, 1.0))
     matrix += jnp.where(np.eye(size, dtype=bool)[..., None], extra, 0.0)
-    inverse, newton, is_concave = _sweep(matrix, slope, own + damping, on_cpu)
+    inverse, newton, is_concave = _sweep(matrix, slope, own + damping, platform)
     is_plain = own * inverse < tols.LANE_INFLATION
     is_plain &= jnp.abs(newton) <= tols.INSIDE * _margin(path)
     is_plain &= (tols.EPSILON * x) ** 2 * own < tols.LANE_BLUR
     distance = jnp.sqrt(jnp.abs(_fold(jnp.add, slope * newton)))
     longest = _fold(jnp.maximum, jnp.where(path.is_curved, jnp.abs(newton), 0.0))
     variances = stored(inverse * rate**2)
-    return _Model(path, newton, distance, longest, variances, is_concave, is_plain | ~free)
+    return _Model(path, newton, distance, longest, variances, is_concave, stored(is_plain | ~free))
 
 
 def _next_status(rules: Rules, lane: TracedLane, model: _Model, is_close: jax.Array) -> jax.Array:
     """The status after an accepted step."""
     changes = jnp.where(rules.held, 0.0, jnp.abs(model.variances / lane.variances - 1))
-    change, is_plain = _fold(jnp.maximum, changes), _fold(jnp.logical_and, stored(model.is_plain))
+    change, is_plain = _fold(jnp.maximum, changes), _fold(jnp.logical_and, model.is_plain)
     is_informative = (lane.is_newton > 0) & (lane.distance > tols.LANE_LEAST_STEP)
     is_certified = is_close & model.is_concave & is_informative & (change < tols.LANE_STEADY)
     is_certified &= model.distance**2 < 100 * rules.tol
@@ -237,20 +256,20 @@ def lane_diagonal(matrices: jax.Array) -> jax.Array:
 
 
 def _sweep(
-    matrix: jax.Array, vector: jax.Array, sizes: jax.Array, on_cpu: bool
+    matrix: jax.Array, vector: jax.Array, sizes: jax.Array, platform: str
 ) -> tuple[jax.Array, ...]:
     """The inverse's diagonal, ``inverse @ vector``, and whether all pivots were positive.
 
     A pivot that is not is replaced, which bends the step uphill. Gauss-Jordan sweeps need no
     LAPACK call, which is slow on tiny matrices.
     """
-    size = len(matrix)
+    size, stored = len(matrix), storer(platform)
 
-    def sweep(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        at = partial(
-            jax.lax.dynamic_index_in_dim, index=j, keepdims=False, allow_negative_indices=False
-        )
-        (table, vector, failures), is_own = carry, (jnp.arange(size) == j)[:, None]
+    def sweep(j: jax.Array | int, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        dynamic = partial(jax.lax.dynamic_index_in_dim, allow_negative_indices=False)
+        index: Apply = jax.lax.index_in_dim if isinstance(j, int) else dynamic
+        at = partial(index, index=j, keepdims=False)
+        (table, vector, failures), is_own = carry, (np.arange(size) == j)[:, None]
         pivot = at(at(table))
         is_positive = pivot > tols.LANE_PIVOT * at(sizes)
         inverse = 1 / jnp.where(is_positive, pivot, jnp.maximum(-pivot, at(sizes)))
@@ -261,6 +280,10 @@ def _sweep(
             failures + ~is_positive,
         )
 
-    start, unroll = (matrix, vector, jnp.zeros(vector.shape[1])), not on_cpu and size <= 12
-    table, vector, failures = jax.lax.fori_loop(0, size, sweep, start, unroll=unroll)
+    carry: tuple[jax.Array, ...] = matrix, vector, jnp.zeros(vector.shape[1])
+    if platform == "cpu" or size > 12:
+        carry = jax.lax.fori_loop(0, size, sweep, carry)
+    else:
+        carry = reduce(lambda own, j: sweep(j, own), range(size), carry)
+    table, vector, failures = carry
     return -lane_diagonal(table), vector, failures == 0

@@ -62,11 +62,11 @@ class Bucket:
         return np.take(array.values, np.minimum(starts[:, None] + room, stops[:, None] - 1), 0)
 
     @property
-    def nobs(self) -> np.ndarray:
+    def nobs(self) -> np.ndarray | float:
         """For each dataset here, before weighting."""
         terms = self.likelihood.terms
         if self.lengths is None or not terms.samples:
-            return np.full(len(self.datasets), terms.count)
+            return terms.count
         per_row = terms.count / terms.shapes[0][0]
         return terms.count + per_row * (self.lengths[self.datasets] - self.rows)
 

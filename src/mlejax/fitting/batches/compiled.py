@@ -230,7 +230,7 @@ class LaneObjective(Objective):
 def as_index(datasets: np.ndarray) -> np.ndarray | slice:
     """`datasets`, or a slice if they are consecutive, which indexes without copying."""
     first, last = datasets[0], datasets[-1]
-    is_run = last - first + 1 == len(datasets) and (np.diff(datasets) == 1).all()
+    is_run = last - first + 1 == len(datasets) and (datasets[1:] > datasets[:-1]).all()
     return slice(first, last + 1) if is_run else datasets
 
 
@@ -270,7 +270,7 @@ def _solve(
     def solve_group(i: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
         part = partial(jax.lax.dynamic_slice_in_dim, start_index=i * lanes, slice_size=lanes)
         derivatives = form.derivatives(form.map_own(part, data), lanes, absorb_zeros)
-        lane, found = lockstep(derivatives, part(table, axis=1), rules, counts[1], True)
+        lane, found = lockstep(derivatives, part(table, axis=1), rules, counts[1], "cpu")
         parts = zip(results, [jnp.vstack(lane), found], strict=True)
         return [jax.lax.dynamic_update_slice_in_dim(a, new, i * lanes, 1) for a, new in parts]
 

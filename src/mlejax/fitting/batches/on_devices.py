@@ -29,7 +29,6 @@ from mlejax.solve.lockstep import Lane, Rules, Status, lockstep, starting_table
 _MOST_LANES, _MOST_VALUES = 2**18, 2**25  # in a chunk
 _POOLED_FROM = 2**20  # values in all; for fewer, a narrower round would be no quicker
 _STRAGGLING, _POOL = 32, 8  # a chunk has this many times the lanes that it leaves, and a pool's
-_ROUNDS = 3  # between counts of the running lanes
 _MOST_FETCHED = 2**22  # values in the Hessians. More are worked out again, if they are asked for.
 
 
@@ -40,6 +39,12 @@ class _State(NamedTuple):
     data: Lanes
 
 
+class _Call(NamedTuple):
+    lanes: int
+    is_last: bool  # so it leaves no stragglers
+    has_slopes: bool  # among its results
+
+
 def _table(state: _State, lanes: int, size: int) -> jax.Array:
     if len(state.table) != size:
         return jnp.asarray(state.table)
@@ -47,20 +52,21 @@ def _table(state: _State, lanes: int, size: int) -> jax.Array:
 
 
 def _solved(
-    form: LaneForm, absorb_zeros: bool, state: _State, rules: Rules, lanes: int, is_last: bool
+    form: LaneForm, absorb_zeros: bool, state: _State, rules: Rules, call: _Call
 ) -> list[Array]:
-    """The new table, the last trials, their derivatives, and then the fields of a `Chunk`."""
+    """The new table, the fields of a `Chunk`, and then those of `Slopes` if they are wanted."""
+    lanes, is_last, has_slopes = call
     table, derivatives = (
         _table(state, lanes, len(rules.held)),
         form.derivatives(state.data, lanes, absorb_zeros),
     )
     if is_last:
-        table, found = finished(derivatives, table, rules, _ROUNDS)
+        table, found = finished(derivatives, table, rules)
     else:
-        lane, found = lockstep(derivatives, table, rules, lanes // _STRAGGLING, False, _ROUNDS)
+        lane, found = lockstep(derivatives, table, rules, lanes // _STRAGGLING, "gpu")
         table = jnp.vstack(lane)
     lane = Lane.of(table)
-    return [table, lane.trial, found, *brief(lane, jnp)]
+    return [table, *brief(lane, jnp), *[lane.trial, found] * has_slopes]
 
 
 def _by_lane(form: LaneForm, state: _State) -> list[Array | None]:
@@ -90,7 +96,7 @@ class _Pool:
 
     form: LaneForm
     lanes: int
-    finish: Callable[[np.ndarray, _State], None]
+    finish: Callable[[np.ndarray, _State], object]
     datasets: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     state: _State | None = None
 
@@ -132,81 +138,71 @@ class DeviceSolver:
 
     def _solve_all(self, chosen: np.ndarray) -> None:
         objective, devices, placed = self.objective, self.objective.devices, self.objective.placer()
-        lanes, is_pooled = self._lanes(len(chosen))
-        lanes = fitting_size(
-            lanes, partial(self._working_bytes, chosen, is_pooled), room_on(devices)
-        )
-        is_fetched = (
-            self.needs_matrices
-            or not is_pooled
-            or len(chosen) * self.starts.shape[1] ** 2 <= _MOST_FETCHED
-        )
+        wide = self._wide_call(chosen)
+        narrow = _Call(max(1, wide.lanes // _POOL), True, True)
 
         def run(first: int, device: jax.Device) -> tuple[np.ndarray, np.ndarray, _State]:
             """The chunk's stragglers. The last chunk slides back, so that nothing is copied."""
-            start = max(0, min(first, len(chosen) - lanes))
-            datasets, own = chosen[start : start + lanes], slice(first - start, len(chosen) - start)
-            state = self._inputs(datasets, lanes)
+            start = max(0, min(first, len(chosen) - wide.lanes))
+            datasets, own = chosen[start : start + wide.lanes], first - start
+            state = self._inputs(datasets, wide.lanes)
             state = _State(jax.device_put(state.table, device), placed(state.data, device))
-            table, *results = self._kernel(state, lanes, not is_pooled)(state, objective.rules)
-            status = self._record(datasets, own, results, is_fetched, not is_pooled)
-            slow = own.start + np.flatnonzero(
-                (status == Status.RUNNING) | (status == Status.LEVELLING)
-            )
+            table, status = self._solve(wide, datasets, state, own)
+            slow = own + np.flatnonzero((status == Status.RUNNING) | (status == Status.LEVELLING))
             return datasets[slow], slow, state._replace(table=table)
 
-        def finish(datasets: np.ndarray, state: _State) -> None:
-            _, *results = self._kernel(state, state.table.shape[1], True)(state, objective.rules)
-            self._record(datasets, slice(len(datasets)), results, True, True)
-
-        pools = {
-            device: _Pool(objective.form, max(1, lanes // _POOL), finish) for device in devices
-        }
-        places = list(zip(range(0, len(chosen), lanes), cycle(devices)))
+        finish = partial(self._solve, narrow)
+        pools = {device: _Pool(objective.form, narrow.lanes, finish) for device in devices}
+        places = list(zip(range(0, len(chosen), wide.lanes), cycle(devices)))
         apply = starmap if objective.form.likelihood.calls_lapack else ahead
-        for (_, device), slow in zip(places, apply(run, places), strict=True):
-            if is_pooled:
-                pools[device].add(*slow)
+        for (_, device), stragglers in zip(places, apply(run, places), strict=True):
+            if not wide.is_last:
+                pools[device].add(*stragglers)
         for pool in pools.values():
             pool.empty()
 
-    def _lanes(self, count: int) -> tuple[int, bool]:
-        """A first guess at a chunk's lanes, one of few; and whether stragglers go to a pool."""
-        values, each = self.objective.values, count / len(self.objective.devices)
-        is_pooled = count * values >= _POOLED_FROM and each >= 8 * _STRAGGLING
-        lanes = 4 ** int((np.floor if is_pooled else np.ceil)(np.log2(max(each, 1)) / 2))
-        return min(lanes, _MOST_LANES, 2 ** max(0, int(np.log2(_MOST_VALUES / values)))), is_pooled
+    def _wide_call(self, chosen: np.ndarray) -> _Call:
+        """With as many lanes as memory allows, in one of a few sizes."""
+        count, values, devices = len(chosen), self.objective.values, self.objective.devices
+        is_last = count * values < _POOLED_FROM or count < _POOL * _STRAGGLING * len(devices)
+        is_small = count * self.starts.shape[1] ** 2 <= _MOST_FETCHED
+        call = partial(
+            _Call, is_last=is_last, has_slopes=is_last or is_small or self.needs_matrices
+        )
+        place = jax.sharding.SingleDeviceSharding(devices[0])
+
+        def working_bytes(lanes: int) -> int:
+            state = jax.tree.map(
+                lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=place),
+                self._inputs(chosen[:lanes], lanes),
+            )
+            return self._kernel(call(lanes), state).working_bytes(state, self.objective.rules)
+
+        lanes = 4 ** int((np.ceil if is_last else np.floor)(np.log2(-(-count // len(devices))) / 2))
+        lanes = min(lanes, _MOST_LANES, 2 ** max(0, int(np.log2(_MOST_VALUES / values))))
+        return call(fitting_size(lanes, working_bytes, room_on(devices)))
 
     def _inputs(self, datasets: np.ndarray, lanes: int) -> _State:
         x = self.starts if len(self.starts) == 1 else self.starts[as_index(filled(datasets, lanes))]
         return _State(x.T, self.objective.supply(datasets, lanes))
 
-    def _kernel(self, state: _State, lanes: int, is_last: bool) -> Kernel:
-        solved = partial(_solved, lanes=lanes, is_last=is_last)
-        return self.objective.solver((lanes, is_last), solved, (state, self.objective.rules))
-
-    def _working_bytes(self, chosen: np.ndarray, is_pooled: bool, lanes: int) -> int:
-        place = jax.sharding.SingleDeviceSharding(self.objective.devices[0])
-        state = jax.tree.map(
-            lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=place),
-            self._inputs(chosen[:lanes], lanes),
+    def _kernel(self, call: _Call, state: _State) -> Kernel:
+        return self.objective.solver(
+            call, partial(_solved, call=call), (state, self.objective.rules)
         )
-        return self._kernel(state, lanes, not is_pooled).working_bytes(state, self.objective.rules)
 
-    def _record(
-        self,
-        datasets: np.ndarray,
-        own: slice,
-        results: list[jax.Array],
-        is_fetched: bool,
-        is_last: bool,
-    ) -> np.ndarray:
-        """Fetch and record the lanes that are this call's `own`. Returns their status."""
-        fetched = [array[..., own] for array in jax.device_get(results[0 if is_fetched else 2 :])]
-        chunk = Chunk(datasets[own], *fetched[-5:])
-        slopes = Slopes(*fetched[:2]) if is_fetched else None
+    def _solve(
+        self, call: _Call, datasets: np.ndarray, state: _State, first: int = 0
+    ) -> tuple[jax.Array, np.ndarray]:
+        """Solve, and record the lanes from the `first`. Returns the table, and their status."""
+        rules, own = self.objective.rules, slice(first, len(datasets))
+        assert rules is not None
+        table, *results = self._kernel(call, state)(state, rules)
+        fetched = [array[..., own] for array in jax.device_get(results)]
+        chunk = Chunk(datasets[own], *fetched[:5])
+        slopes = Slopes(*fetched[5:]) if call.has_slopes else None
         self.tally.record_chunk(chunk, slopes or self.objective)
-        if is_last and slopes and self.objective.rules:
-            self.tally.record_bounds(chunk, slopes, np.asarray(self.objective.rules.held)[:, 0])
+        if call.is_last and slopes:
+            self.tally.record_bounds(chunk, slopes, np.asarray(rules.held)[:, 0])
         self.on_certified(int(np.count_nonzero(chunk.status == Status.CERTIFIED)))
-        return chunk.status
+        return table, chunk.status
