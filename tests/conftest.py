@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
@@ -8,6 +9,17 @@ import pytest
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Any device but the first CPU gets the code of a GPU, so a second one can stand in for a card.
 jax.config.update("jax_num_cpu_devices", 2)
+OPTIONAL = [
+    "cloudpickle",
+    "equinox",
+    "formulaic",
+    "joblib",
+    "matplotlib",
+    "mpmath",
+    "numpyro",
+    "polars",
+    "pyarrow",
+]
 
 
 def pytest_addoption(parser):
@@ -22,6 +34,26 @@ def the_card():
 def pytest_configure(config):
     if config.getoption("--on-card"):
         jax.config.update("jax_default_device", the_card())
+
+
+def missing_package(report, error):
+    """Turn the failure in `report` into a skip, if it is for want of an optional package."""
+    while error is not None and not isinstance(error, ModuleNotFoundError):
+        error = error.__cause__
+    if error is not None and error.name in OPTIONAL and not find_spec(error.name):
+        report.outcome, report.longrepr = "skipped", (report.nodeid, 0, f"needs {error.name}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    return missing_package(report, getattr(report.call.excinfo, "value", None))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(call):
+    return missing_package((yield), getattr(call.excinfo, "value", None))
 
 
 @pytest.fixture

@@ -170,7 +170,7 @@ def test_the_functions_handed_to_custom_root_cannot_change_unseen():
 
     first, second = program(root(1.0), X), program(root(2.0), X)
 
-    if jax.__version_info__ < (0, 11):
+    if jax.__version_info__ < (0, 12):
         assert internals.calls_user_code(internals.called_jaxpr(first.ops[-1].params))
     else:  # it is a primitive, which holds them
         assert first.key != second.key

@@ -62,7 +62,7 @@ def test_values_match_mpmath(case):
 @pytest.mark.parametrize("case", ACCURACY, ids=lambda case: case[0])
 def test_special_values_match_jax(case):
     name, _, _, ulps, floor = case
-    x = np.append(EDGES, [1e-310, -1e-310])
+    x = np.append(EDGES, [1e-310, -1e-310] * (jax.default_backend() == "cpu"))  # which flushes them
     expected = np.array(STOCK[name](x))
     # JAX before 0.12 gives NaN for these limits.
     if name == "digamma":

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from functools import partial
 
 import jax
 import numpy as np
@@ -40,6 +41,16 @@ def recursion(level, y):
     return norm.logpdf(y, jax.lax.scan(lambda last, v: (level + v / 2, last), 0 * level, y)[1])
 
 
+@mle.model(mu=0.0)
+def offset(mu, table, group, y):
+    return norm.logpdf(y, mu + table[group])
+
+
+@mle.model(mu=0.0)
+def offset_in_blocks(mu, table, group, y):
+    return norm.logpdf(y[:, None], mu * np.ones(40) + table[group][:, None]).sum(1) / 40
+
+
 def sharding(*axes):
     return NamedSharding(Mesh(jax.devices(), ("rows",)), PartitionSpec(*axes))
 
@@ -68,6 +79,14 @@ def four_devices():
         fits = normal.fit_many(y=data, devices=chosen)
         assert fits.converged.all()
         assert_allclose(fits.params["sigma"], many.std(1), rtol=1e-5)
+
+    offsets, group = jax.device_put(np.array([1.0, -1.0]), devices[2]), y.astype(int)
+    for model in (offset, offset_in_blocks):
+        fit = model.fit(table=mle.shared(offsets), group=group, y=X[:, 1], devices=devices)
+        assert_allclose(fit.params["mu"], (X[:, 1] - np.array([1, -1])[group]).mean(), atol=1e-7)
+    groups = group.reshape(many.shape)
+    fits = offset.fit_many(table=mle.shared(offsets), group=groups, y=many, devices=devices)
+    assert_allclose(fits.params["mu"], (many - np.array([1, -1])[groups]).mean(1), atol=1e-7)
 
     series = many.reshape(8, -1)
     levels = (series[:, 1:] - series[:, :-1] / 2).mean(1)
@@ -109,19 +128,58 @@ def global_arrays(process):
     assert_answer(normal.fit(y=copies), *normal_answer(x))
 
 
+def other_rounding(process):
+    """Left to decide for itself, the second process would stop after other numbers of steps."""
+    eigh = np.linalg.eigh
+    if process:
+        np.linalg.eigh = lambda matrices: eigh(matrices * 1.3)
+    X, y = logit_data(400, 3)
+    y[X[:, 1] > 1] = 1
+    dummy = np.c_[X, X[:, 1] > 1]
+    spread = partial(jax.make_array_from_process_local_data, sharding("rows"))
+    for place, devices in ((np.asarray, jax.devices()), (spread, None)):
+        X_own, dummy_own, y_own = (place(np.split(own, 2)[process]) for own in (X, dummy, y))
+        with pytest.warns(mle.FitWarning, match="beta"):
+            fit = logit.fit(X=dummy_own, y=y_own, devices=devices)
+        assert [problem.kind for problem in fit.problems] == ["diverging"]
+        rest = X[:, 1] <= 1
+        assert_allclose(fit.params["beta"][:3], logit_answer(X[rest], y[rest])[0], atol=1e-5)
+        fit = logit.fit(X=X_own, y=y_own, devices=devices)
+        limits = fit.confint(method="profile")["beta"]
+        assert_allclose(limits, fit.confint()["beta"], atol=0.05)
+        print(limits.tobytes().hex(), fit.profile("beta[1]", grid=5).loglik.tobytes().hex())
+    np.linalg.eigh = eigh
+
+
+def batches(process):
+    devices, y = jax.devices(), np.random.default_rng(0).normal(size=(200, 8))
+    y[150, 0] = np.nan
+    own = np.split(y, 2)[process]
+    spread = jax.make_array_from_process_local_data(sharding("rows"), own)
+    for data, chosen, expected in ((y, devices, y), (spread, None, y), (own, devices, own)):
+        with warnings.catch_warnings(action="ignore", category=mle.FitWarning):
+            fits = normal.fit_many(y=data, devices=chosen)
+        assert fits.task.is_divided == (expected is y)
+        assert_allclose(fits.params["sigma"], expected.std(1), rtol=1e-5)
+        assert_allclose(fits.cov[:, 0, 0], expected.var(1) / 8, rtol=1e-5)
+        assert_answer(fits[99].refit(tol=1e-12), *normal_answer(expected[99]))
+    table = {"y": own[:3].ravel(), "site": np.arange(24) % 3 + 2 * process}
+    with pytest.raises(mle.InputError, match="groups 2"):
+        normal.fit_many(table, by="site", devices=devices)
+
+
 def refusals(process):
     """What is wrong in one process is an error in both, after which they can go on."""
     y = np.random.default_rng(process).normal(size=100)
     group = np.arange(100) % 2
     totalled = mle.model(mu=0.0)(lambda mu, x, y: (norm.logpdf(y, mu), -mu * x.sum() ** 2))
-    looked_up = mle.model(mu=0.0)(lambda mu, table, group, y: norm.logpdf(y, mu + table[group]))
     table = {"x": y, "y": group, "kind": np.array(["a", "bc"[process]])[group]}
     cases = [
         (centred, {"x": y, "y": y}, {}, "must be independent"),
         (totalled, {"x": y, "y": y}, {}, "all of 'x'"),
         (logit, table, {"X": "~ center(x)"}, "center"),
         (logit, table, {"X": "~ kind"}, "disagree"),
-        (looked_up, table | {"group": group}, {"table": mle.shared(y[:2])}, "disagree"),
+        (offset, table | {"group": group}, {"table": mle.shared(y[:2])}, "disagree"),
         (normal, {"y": np.r_[y, [0.0, np.nan][process]]}, {}, "row 100"),
         (normal, {"y": y[: 100 * process]}, {}, "rows"),
         (means, {"group": group + process, "y": y}, {}, "out of range"),

@@ -44,6 +44,12 @@ def test_two_processes_agree_with_one_and_with_each_other(tmp_path):
     assert outputs[0].splitlines()[-1] == outputs[1].splitlines()[-1]
 
 
+def test_processes_that_round_differently_stay_in_step_and_share_batches(tmp_path):
+    statuses, outputs, errors = run_pair(tmp_path, "other_rounding", "batches")
+    assert statuses == [0, 0], "\n".join(errors)
+    assert outputs[0].splitlines()[-2:] == outputs[1].splitlines()[-2:]
+
+
 def test_an_error_in_one_process_is_raised_in_both(tmp_path):
     statuses, _, errors = run_pair(tmp_path, "refusals")
     assert statuses == [0, 0], "\n".join(errors)

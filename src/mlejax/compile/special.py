@@ -79,7 +79,8 @@ def log(x: Array, x_minus_one: Array | None = None) -> Array:
     fraction = f + f * f * _polynomial(_LOG_ABOVE, f) / _polynomial(_LOG_BELOW, f)
     # Only AVX-512 converts a vector of int64 to floats.
     value = exponent.astype(jnp.int32).astype(jnp.float64) * math.log(2) + fraction
-    edge = jnp.where(x == 0.0, -math.inf, jnp.where(x < 0.0, math.nan, x))
+    # A subnormal counts as zero, as it does to XLA on a CPU, the only place where this is used.
+    edge = jnp.where(x < 0.0, math.nan, jnp.where(x < sys.float_info.min, -math.inf, x))
     return jnp.where((x >= sys.float_info.min) & (x < math.inf), value, edge)
 
 

@@ -1,8 +1,10 @@
 """From a `Task` to its `Estimates`: with a pilot for one dataset, or side by side for many."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
+import jax
 import numpy as np
 
 from mlejax.compile.derivatives import Kind
@@ -17,13 +19,16 @@ from mlejax.fitting.checks import needs_hessian
 from mlejax.fitting.estimates import Brief, Details, Estimates, brief_of
 from mlejax.fitting.findings import start_refusal
 from mlejax.fitting.indices import stray_indices
+from mlejax.fitting.leader import decided_once
 from mlejax.fitting.log import Log, Progress
 from mlejax.fitting.objectives import with_objectives, without_row_form
 from mlejax.fitting.options import Options
 from mlejax.fitting.points import NOTICED, UNNOTICED, shift_under, too_coarse
-from mlejax.fitting.single import best_maximum
+from mlejax.fitting.single import Outcome, best_maximum
 from mlejax.fitting.task import Task
+from mlejax.objective.processes import all_or_none, exchanged
 from mlejax.objective.threads import in_parallel, serial_blas
+from mlejax.solve.problem import Batch, Step, take
 from mlejax.trace.rows import NoProof
 
 
@@ -51,12 +56,16 @@ def maximise(task: Task) -> tuple[Task, Estimates]:
 
 
 def _of_one(task: Task) -> Estimates:
-    options, context, is_jeffreys = task.options, task.context, task.options.penalty == "jeffreys"
-    with Progress(options.progress, task.spec.title, " steps") as progress:
-        log = Log(options.verbose, progress, task.layout)
-        x, options = _jeffreys_start(task) if is_jeffreys else (task.start.x, options)
-        context = replace(context, settings=replace(context.settings, observe=log))
-        outcome = best_maximum(task.batches[0], x, options, context, needs_hessian(task))
+    def solved(problems: Batch) -> tuple[Outcome | None, list[Step]]:
+        options, context = task.options, task.context
+        with Progress(options.progress, task.spec.title, " steps") as progress:
+            log = Log(options.verbose, progress, task.layout)
+            is_jeffreys = options.penalty == "jeffreys"
+            x, options = _jeffreys_start(task) if is_jeffreys else (task.start.x, options)
+            context = replace(context, settings=replace(context.settings, observe=log))
+            return best_maximum(problems, x, options, context, needs_hessian(task)), log.steps
+
+    outcome, steps = decided_once(task.batches[0], solved)
     if outcome is None:
         raise start_refusal(task)
     verdict, rivals = outcome
@@ -64,7 +73,7 @@ def _of_one(task: Task) -> Estimates:
     covariance = verdict.covariance if verdict.covariance.size else None
     brief = brief_of(task.layout, verdict, covariance, task.start.fixed)
     estimates = _assembled(task, brief, lambda: (verdict, covariance), *verdict.point[:2])
-    return replace(estimates, history=tuple(log.steps), rivals={0: rivals})
+    return replace(estimates, history=tuple(steps), rivals={0: rivals})
 
 
 def _of_batch(task: Task, count: int) -> Estimates:
@@ -86,7 +95,11 @@ def _of_batch(task: Task, count: int) -> Estimates:
             members = np.setdiff1d(members, list(task.rejected), True) if task.rejected else members
             if members.size:
                 is_solved[as_index(members)] = True
-                solve_datasets(objective, members, start, options, task.context, tally, bar)
+                solve = partial(solve_datasets, objective, start, options, task.context, tally, bar)
+                if task.is_divided:
+                    _in_shares(solve, members, tally)
+                else:
+                    solve(members)
     rejected = {**task.rejected, **_check_after(task, tally.x)}
     tally.reject(np.r_[np.flatnonzero(~is_solved), list(rejected)].astype(int))
 
@@ -102,6 +115,18 @@ def _of_batch(task: Task, count: int) -> Estimates:
         brief = brief_of(task.layout, *details(), start.fixed)
     estimates = _assembled(task, brief, details, tally.x, tally.value)
     return replace(estimates, rivals=tally.rivals, rejected=rejected)
+
+
+def _in_shares(solve: Callable[[np.ndarray], None], datasets: np.ndarray, tally: Tally) -> None:
+    """Each process solves its share of `datasets`, and then records those of the others."""
+    own = np.array_split(datasets, jax.process_count())[jax.process_index()]
+    with all_or_none():
+        if own.size:
+            solve(own)
+        rivals = {i: found for i, found in tally.rivals.items() if i in own}
+        for theirs, verdict, their_rivals in exchanged((own, take(tally.verdict(), own), rivals)):
+            tally.record(theirs, verdict)
+            tally.rivals |= their_rivals
 
 
 def _check_after(task: Task, x: np.ndarray) -> dict[int, str]:

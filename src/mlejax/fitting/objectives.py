@@ -76,7 +76,7 @@ def _for_batch(task: Task) -> Task:
 
 
 def bucket_part(task: Task, bucket: Bucket) -> Part:
-    is_checked, platform = task.options.missing != "keep", platform_of(local_devices(task.devices))
+    is_checked, platform = task.options.missing != "keep", platform_of(task.devices)
     form = LaneForm(bucket.likelihood, bucket.is_own, is_checked, bucket.rows, platform)
     return lane_part(task, form, bucket.supply, bucket.datasets, bucket.lengths)
 
@@ -89,7 +89,7 @@ def lane_part(
         LaneObjective,
         supply=supply,
         count=len(datasets),
-        devices=local_devices(task.devices),
+        devices=task.devices,
         lengths=lengths,
     )
     if task.options.penalty != "jeffreys":

@@ -18,11 +18,12 @@ from mlejax.fitting.clusters import coded
 from mlejax.fitting.indices import stray_indices
 from mlejax.fitting.objectives import with_objectives
 from mlejax.fitting.options import Keywords, Options, group_keys, split_keywords, with_snapshots
-from mlejax.fitting.processes import agreed_start, failing_together
+from mlejax.fitting.processes import agreed_start, divided, failing_together, with_whole_datasets
 from mlejax.fitting.starts import declared_start
 from mlejax.fitting.task import Task
 from mlejax.latent.integration import integration_of
 from mlejax.latent.reml import integrated_positions
+from mlejax.objective.processes import local_devices, spans_processes
 from mlejax.parameters.specification import Specification
 from mlejax.trace.usage import usages
 
@@ -30,6 +31,8 @@ from mlejax.trace.usage import usages
 def prepare(
     spec: Specification, data: PyTree, keywords: Keywords, method: Method, by: PyTree = None
 ) -> Task:
+    if method == "fit_many":
+        data, keywords = with_whole_datasets(data, keywords)
     keywords = with_snapshots(keywords)
     options, request = split_keywords(spec, keywords)
     with failing_together(options):
@@ -39,6 +42,9 @@ def prepare(
 
 def prepare_on(data: Data, spec: Specification, keywords: Keywords, options: Options) -> Task:
     """For `data` that has been read."""
+    if data.count is not None and spans_processes(devices := options.devices or ()):
+        local = replace(options, devices=tuple(local_devices(devices)))
+        return divided(prepare_on(data, spec, keywords, local))
     task = _traced(data, spec, keywords, options)
     # Only the trace can say what labels are to become, and a stream is surveyed in those terms.
     if data.example.levels:

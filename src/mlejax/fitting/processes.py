@@ -1,37 +1,89 @@
-"""Keeping the processes of a distributed fit in agreement. Each holds rows of its own."""
+"""Keeping the processes of a distributed fit in agreement."""
 
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import chain
 
 import jax
 import numpy as np
 
-from mlejax.errors import InputError
-from mlejax.fitting.options import Options
+from mlejax.arrays import PyTree
+from mlejax.data.batch import ManyDatasets
+from mlejax.data.records import Ragged
+from mlejax.data.table import Shared
+from mlejax.errors import InputError, listing
+from mlejax.fitting.options import Keywords, Options
 from mlejax.fitting.task import Task
-from mlejax.objective.processes import PeerFailure, from_all_processes, roll_call, spans_processes
+from mlejax.objective.processes import (
+    all_or_none,
+    exchanged,
+    from_all_processes,
+    is_global,
+    spans_processes,
+    whole,
+)
+from mlejax.objective.uploads import fingerprint
 from mlejax.parameters.starts import Start
 from mlejax.trace.independence import read_whole
 
 
-@contextmanager
-def failing_together(options: Options) -> Iterator[None]:
-    """An error in one process is raised in all, which would otherwise wait for it."""
+def failing_together(options: Options) -> AbstractContextManager[None]:
     if not spans_processes(options.devices or ()):
-        yield
-        return
+        return nullcontext()
     if len({device.process_index for device in options.devices or ()}) < jax.process_count():
         raise InputError("`devices` must belong to this process alone, or include every process.")
-    try:
-        yield
-    except PeerFailure:
-        raise
-    except Exception as error:
-        roll_call(str(error) if isinstance(error, InputError) else repr(error))
-        raise
-    roll_call()
+    return all_or_none()
+
+
+def with_whole_datasets(data: PyTree, keywords: Keywords) -> tuple[PyTree, Keywords]:
+    """For `fit_many`, global arrays become the same host arrays in every process."""
+    if jax.process_count() == 1:
+        return data, keywords
+    found: list[jax.Array] = []
+
+    def own(leaf: PyTree) -> PyTree:
+        if isinstance(leaf, Shared):
+            return Shared(gathered(leaf.value))
+        found.extend(filter(is_global, [leaf]))
+        return whole(leaf) if is_global(leaf) else leaf
+
+    def gathered(tree: PyTree) -> PyTree:
+        is_concerned = any(is_global(a) or isinstance(a, Shared) for a in jax.tree.leaves(tree))
+        return jax.tree.map(own, tree) if is_concerned else tree
+
+    data, keywords = gathered(data), {name: gathered(own) for name, own in keywords.items()}
+    if found and keywords.get("devices") is None:
+        keywords["devices"] = sorted(found[0].sharding.device_set, key=lambda device: device.id)
+    return data, keywords
+
+
+def divided(task: Task) -> Task:
+    """A batch on several processes. If all have the same datasets, each is to solve a share."""
+    assert isinstance(task.data, ManyDatasets)
+    datasets, start = task.data.datasets, task.start
+    leaves = [
+        *jax.tree.leaves(datasets.stacked.arguments),
+        datasets.stacked.weights,
+        start.x,
+        start.held,
+    ]
+    arrays = (
+        a
+        for leaf in leaves
+        for a in ((leaf.values, leaf.offsets) if isinstance(leaf, Ragged) else [leaf])
+    )
+    content = b"".join(fingerprint(np.asarray(a)).tobytes() for a in arrays if a is not None)
+    if _is_common(content + repr((task.count, datasets.bad.sum())).encode()):
+        return replace(task, is_divided=True)
+    keys = Counter(chain(*exchanged([] if datasets.groups is None else datasets.keys.tolist())))
+    if split := [key for key, holders in keys.items() if holders > 1]:
+        raise InputError(
+            f"Several processes hold rows of the groups {listing(split, 3)}, and each would fit "
+            "only its own. Give each group's rows to one process, or the whole table to all."
+        )
+    return task
 
 
 def agreed_start(task: Task) -> Start:

@@ -59,6 +59,7 @@ class Task:
     traces: tuple[Trace, ...]
     integration: Integration | None = None
     buckets: tuple[Bucket, ...] = ()
+    is_divided: bool = False  # whether other processes have this same batch, and solve some of it
     rejected: Mapping[int, str] = field(default_factory=dict)  # datasets, with the reason
     # What is maximised. These are filled in last, and never for `estimate`.
     parts: tuple[Part, ...] = ()
@@ -102,7 +103,7 @@ class Task:
 
     @property
     def spans_processes(self) -> bool:
-        return spans_processes(self.options.devices or ())
+        return spans_processes(self.devices)
 
     @property
     def holds_some_rows(self) -> bool:

@@ -70,7 +70,7 @@ def one_of(task: Task, i: int) -> Task:
     fix = {layout.names[j]: values[j] for j in np.flatnonzero(task.start.fixed)}
     if isinstance(cov, Cluster):
         cov = replace(cov, groups=tuple(dense_codes(codes[i]) for codes in cov.groups))
-    own: Keywords = {"start": start, "fix": fix, "cov": cov}
+    own: Keywords = {"start": start, "fix": fix, "cov": cov, "devices": task.options.devices}
     spec, options = replace(task.spec, declared=layout.declared), replace(task.options, **own)
     found = prepare_on(task.data.one(i), spec, {**task.keywords, **own}, options)
     return replace(found, watch=task.watch)

@@ -1,6 +1,7 @@
 """Covariances other than the inverse of the observed information."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from mlejax.data.records import WeightKind
 from mlejax.errors import InputError
 from mlejax.fitting.cov_options import NO_FACTOR, SMALLEST, Cluster, Cov, Hac, Survey
 from mlejax.fitting.estimates import Errors, Estimates
+from mlejax.fitting.leader import decided_once
 from mlejax.fitting.task import Task
 from mlejax.infer.rank import RANK_DEFICIENT, Evidence, deficiencies
 from mlejax.infer.score_variance import (
@@ -61,7 +63,8 @@ def with_errors(task: Task, estimates: Estimates) -> Estimates:
                 raise InputError("Clustered errors need at least two clusters, but there is one.")
             cov = inverse(middle, free) if kind == "opg" else _sandwich(own.covariance, middle)
             matrix[batch.datasets] = cov
-            for i, lacking, problem in deficiencies(task, batch, own, [f.evidence for f in found]):
+            judge = partial(deficiencies, task, own, [f.evidence for f in found])
+            for i, lacking, problem in decided_once(batch, judge):
                 lacks[i], notes[i] = lacking, (*notes.get(i, ()), problem)
         estimates = estimates.with_covariance(matrix, lacks)
     elif estimates.errors_kind != Errors.OBSERVED:

@@ -8,6 +8,7 @@ import numpy as np
 
 from mlejax.diagnose.verdict import Cause, Context, Verdict
 from mlejax.fitting.estimates import Errors, Estimates
+from mlejax.fitting.leader import decided_once
 from mlejax.fitting.task import Task
 from mlejax.infer.delta import Curve, natural_curve, working_covariance
 from mlejax.infer.limits import Searches, bracketed_limits, joint_limits
@@ -54,7 +55,8 @@ def intervals(task: Task, estimates: Estimates, targets: Targets, z: float) -> I
     point, count = verdict.point, len(targets.index)
     found = Intervals(np.full((len(point.x), count, 2), np.nan), point.x.copy(), point.value.copy())
     step = max(2, _HESSIAN_VALUES // point.x.shape[1] ** 2)
-    for problems in task.batches:
+
+    def search_all(problems: Batch) -> Intervals:
         chosen = np.flatnonzero(verdict.is_maximum[problems.datasets])
         for first in range(0, total := len(chosen) * count * 2, step):
             numbers = np.arange(first, min(first + step, total))
@@ -62,6 +64,10 @@ def intervals(task: Task, estimates: Estimates, targets: Targets, z: float) -> I
             own = problems[chosen[problem]]
             with np.errstate(all="ignore"), serial_blas:
                 _search(own, task.context, estimates, targets, quantity, side, z, found)
+        return found
+
+    for problems in task.batches:
+        found = decided_once(problems, search_all)
     return found
 
 

@@ -4,7 +4,7 @@ The scores sum to zero at the maximum. So a dummy for one cluster has a total of
 cluster, and G clusters can show variation in no more than G - 1 directions.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,10 +36,10 @@ class Evidence(NamedTuple):
 
 
 def deficiencies(
-    task: Task, batch: Batch, verdict: Verdict, evidence: Sequence[Sequence[Evidence]]
-) -> Iterator[tuple[int, np.ndarray, Problem]]:
+    task: Task, verdict: Verdict, evidence: Sequence[Sequence[Evidence]], batch: Batch
+) -> list[tuple[int, np.ndarray, Problem]]:
     """Each dataset with a deficient variance: the natural values that have none, and why."""
-    unit = task.weight_scale
+    unit, found = task.weight_scale, []
     by_way = zip(*evidence, strict=True)
     ways = [np.array([own.matrix for own in way]) / unit for way in by_way]
     suspects = np.any([_is_suspect(verdict.covariance, matrices) for matrices in ways], axis=0)
@@ -67,7 +67,9 @@ def deficiencies(
             lacks = values.any(1)
         lacks &= verdict.causes[i] == Cause.NONE
         if lacks.any() or fewest < np.inf:
-            yield int(batch.datasets[i]), lacks, _problem(task, lacks, fewest, int(free.sum()))
+            problem = _problem(task, lacks, fewest, int(free.sum()))
+            found.append((int(batch.datasets[i]), lacks, problem))
+    return found
 
 
 def _is_suspect(covariance: np.ndarray, matrices: np.ndarray) -> np.ndarray:

@@ -1,16 +1,22 @@
 """Rows that are spread over several processes."""
 
+import pickle
 from collections.abc import Iterator, Sequence
-from typing import TypeGuard
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeGuard, TypeVar
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mlejax.arrays import Array
 from mlejax.errors import InputError
 from mlejax.objective.feeds import Block, BlockSum, Feed
 
 Devices = Sequence[jax.Device]
+T = TypeVar("T")
+_is_watching = ContextVar("is_watching", default=False)
 
 
 def is_global(array: object) -> TypeGuard[jax.Array]:
@@ -51,17 +57,48 @@ def roll_call(failure: str = "") -> None:
             raise PeerFailure(f"In process {peer}: {messages[peer].tobytes().decode().strip()}")
 
 
+@contextmanager
+def all_or_none() -> Iterator[None]:
+    """An error in one process is raised in all, which would otherwise wait for it."""
+    if _is_watching.get():
+        yield
+        return
+    token = _is_watching.set(True)
+    try:
+        yield
+    except PeerFailure:
+        raise
+    except Exception as error:
+        roll_call(str(error) if isinstance(error, InputError) else repr(error))
+        raise
+    finally:
+        _is_watching.reset(token)
+    roll_call()
+
+
 def from_all_processes(value: ArrayLike) -> np.ndarray:
     """Every process's `value`, stacked. All of them must call this together."""
     roll_call()
     return _gathered(value)
 
 
-class ProcessFeed(Feed):
-    """This process's rows, with totals over all processes.
+def exchanged(message: T) -> list[T]:
+    """The same for anything that can be pickled."""
+    content = pickle.dumps(message)
+    room = 1 << int(from_all_processes(len(content)).max()).bit_length()  # few sizes to compile
+    found = _gathered(np.frombuffer(content.ljust(room), np.uint8))
+    return [pickle.loads(own.tobytes()) for own in found]
 
-    Each gets the same totals to the last bit, so all take the same steps with no leader.
-    """
+
+def whole(array: Array) -> np.ndarray:
+    """All of `array`. If it `is_global`, all processes must call this together."""
+    from jax.experimental.multihost_utils import process_allgather
+
+    return np.asarray(process_allgather(array, tiled=True) if is_global(array) else array)
+
+
+class ProcessFeed(Feed):
+    """This process's rows, with totals over all processes."""
 
     def __init__(self, local: Feed) -> None:
         self.local, self.block_rows, self.platform = local, local.block_rows, local.platform

@@ -15,7 +15,7 @@ from mlejax.compile.kernels import Kernels, operations, widen, widest
 from mlejax.compile.xla import platform_of
 from mlejax.objective.feeds import RowWeights
 from mlejax.objective.interface import Objective
-from mlejax.objective.processes import is_global
+from mlejax.objective.processes import is_global, whole
 from mlejax.objective.uploads import Part, Upload
 from mlejax.trace.likelihood import Likelihood
 from mlejax.trace.program import Arrays
@@ -72,4 +72,4 @@ class WholeObjective(Objective):
         return np.array([self.kernels(kind, absorb_zeros, *call, *arrays) for call in calls])
 
     def term_blocks(self, x: np.ndarray, dataset: int = 0) -> Iterator[np.ndarray]:
-        yield np.asarray(self.kernels(Kind.TERMS, False, x, None, *self._arrays()))
+        yield whole(self.kernels(Kind.TERMS, False, x, None, *self._arrays()))

@@ -12,12 +12,14 @@ from mlejax.data.records import WeightKind
 from mlejax.errors import FitWarning, InputError, listing, warn
 from mlejax.fitting.checks import require_same_function
 from mlejax.fitting.estimates import Errors, Estimates, normal_quantile
+from mlejax.fitting.leader import decided_once
 from mlejax.fitting.task import Task
 from mlejax.infer.hypotheses import NO_MAXIMUM
 from mlejax.infer.limits import higher_than
 from mlejax.infer.profiles import Targets, intervals, natural_targets, on_grid, sliced
 from mlejax.report.frames import Frame, frame
 from mlejax.report.summary import Shown, Summary, number
+from mlejax.solve.problem import Batch
 
 Grid = int | ArrayLike | Sequence[ArrayLike] | dict[str, ArrayLike] | None
 _POINTS = {1: 41, 2: 21}  # on each axis of a default grid
@@ -204,11 +206,14 @@ def profile_of(fit: Fitted, labels: Sequence[str], grid: Grid, reoptimize: bool)
         met.append((found.best_value[0], found.best[0]))
         grid = _default_axes(estimates, chosen, found.limits[0], grid)
     axes = _checked_axes(grid, names)
-    with np.errstate(all="ignore"):
+
+    def on_axes(problems: Batch) -> tuple[np.ndarray, np.ndarray]:
         if reoptimize:
-            values, points = on_grid(task.batches[0], task.context, verdict, targets, axes)
-        else:
-            values, points = sliced(task.batches[0], layout, x, chosen, axes)
+            return on_grid(problems, task.context, verdict, targets, axes)
+        return sliced(problems, layout, x, chosen, axes)
+
+    with np.errstate(all="ignore"):
+        values, points = decided_once(task.batches[0], on_axes)
         natural = np.where(np.isfinite(values).reshape(-1, 1), layout.natural(points), np.nan)
     cell = np.nan_to_num(values, nan=-np.inf).argmax()
     height, best = max([*met, (values.flat[cell], points[cell])], key=lambda pair: pair[0])

@@ -18,7 +18,7 @@ Jaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr  # one class from JAX 0.11
 Params: TypeAlias = Mapping[str, Any]  # of a primitive; each primitive has its own
 
 BEFORE_0_12 = jax.__version_info__ < (0, 12)
-CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call", "call_hi_primitive")
 CONTROL_FLOW = ("scan", "while", "cond")
 CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
 DEVICE_CODE = ("ffi_call", "pallas_call")  # which may exist for one kind of device alone
@@ -26,7 +26,7 @@ LIBRARY_FOLDERS = tuple(
     os.path.dirname(path) + os.sep for path in (jax.__file__, os.path.dirname(__file__))
 )
 _CALLS = ("jit", "pjit", "closed_call", "core_call")
-_HIGHER_ORDER = ("_custom_root", "_odeint_wrapper", "_piecewise")
+_HIGHER_ORDER = ("_custom_root", "_expanded", "_odeint_wrapper", "_piecewise")
 _UFUNC_METHODS = "ufunc_api.py"  # the file of `accumulate` and the rest, for `jnp.frompyfunc` too
 _TRACE_CONTEXT = jax.make_user_context(default_value=None)
 
@@ -42,12 +42,20 @@ def type_of(var: core.Var | core.Literal) -> jax.ShapeDtypeStruct:
 
 def bodies(params: Params) -> list[Jaxpr]:
     """The jaxprs among a primitive's parameters."""
+    if "_prim" in params:
+        return [called_jaxpr(params)]
     values = (v for own in params.values() for v in (own if isinstance(own, tuple) else (own,)))
     return [value for value in values if isinstance(value, Jaxpr)]
 
 
 def called_jaxpr(params: Params) -> Jaxpr:
     """The function that a `jit`, another call or one of the `CUSTOM_RULES` runs."""
+    if (hidden := params.get("_prim")) is not None:  # how JAX 0.11 wraps `custom_root`
+
+        def _expanded(*operands: Array) -> list[Array]:
+            return jax.tree.leaves(hidden.expand(*hidden.in_tree.unflatten(operands)))
+
+        return jax.make_jaxpr(_expanded)(*hidden.in_avals_flat)
     return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
 
 

@@ -271,4 +271,8 @@ def _frozen(value: object) -> Hashable:
     if isinstance(value, Jaxpr):
         program, captured = flatten(value)
         return program.key, _frozen(captured)
-    return value if isinstance(value, Hashable) else object()
+    try:
+        hash(value)
+    except TypeError:
+        return object()  # which equals nothing else
+    return value

@@ -108,10 +108,12 @@ class LaneObjective(Objective):
         host = [host_device()]
         if not self.is_on_device or count * self.cost > _HOST_COST or platform_of(host) != "cpu":
             return self
-        form, supply = replace(self.form, platform="cpu"), self.supply
-        own = LaneObjective(
-            form, lambda *at: jax.device_get(supply(*at)), count, host, self.lengths
-        )
+        form = replace(self.form, platform="cpu")
+
+        def fetched(datasets: np.ndarray, lanes: int) -> Lanes:
+            return jax.device_get(self.supply(datasets, lanes))
+
+        own = LaneObjective(form, fetched, count, host, self.lengths, self.rules)
         own.absorbs_zeros = self.absorbs_zeros
         return own
 

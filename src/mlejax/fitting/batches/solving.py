@@ -33,12 +33,12 @@ _HOST_VALUES = 2**17  # in the Hessians of the datasets that the careful solver 
 
 def solve_datasets(
     objective: LaneObjective,
-    datasets: np.ndarray,
     start: Start,
     options: Options,
     context: Context,
     tally: Tally,
     progress: Progress,
+    datasets: np.ndarray,
 ) -> None:
     """Solve and diagnose `datasets`, recording everything in `tally`."""
     work, left = _Work(objective, start, options, context, tally, progress), datasets
