@@ -53,6 +53,7 @@ class Ledger:
     cost: h100.Cost = field(default_factory=h100.Cost)
     temporaries: int = 0
     fetched: int = 0
+    results: dict[object, Any] = field(default_factory=dict)
     _made: dict[object, Any] = field(default_factory=dict)
     _lock: Lock = field(default_factory=Lock)
 
@@ -79,6 +80,7 @@ class Ledger:
                 self._made[key] = _counting(kernel.function, arguments)
             results, turns = self._made[key](*arguments)
             self.cost = self.cost.plus(h100.cost(executable, len(turns), sum(turns)))
+            self.results[_glance(kernel, *arguments)] = results
         return results
 
     def fetch(self, plain: Callable[[Any], Any], arrays: Any) -> Any:
@@ -215,23 +217,15 @@ def spots() -> list[Figure]:
         Figure("launches", ledger.cost.launches, 1500),
         Figure("host round trips", ledger.cost.round_trips, 60),
         Figure("MB downloaded", ledger.fetched / 1e6, 150),
-        Figure("ms of host work", 1e3 * _host_seconds(fit), 30),
+        Figure("ms of host work", 1e3 * _host_seconds(fit, ledger.results), 30),
     ]
 
 
-def _host_seconds(fit: Callable[[], object]) -> float:
-    """The least time of a fit whose kernels and transfers are replayed from an earlier one.
+def _host_seconds(fit: Callable[[], object], results: dict[object, Any]) -> float:
+    """The least time of a fit whose kernels give their earlier `results`, with nothing sent.
 
-    That leaves all else, including the copying of fetched results into the arrays that users get.
+    That leaves all else, including the copying of what is fetched into the arrays that users get.
     """
-    results: dict[object, Any] = {}
-    call = Compiled.__call__
-
-    def replayed(kernel: Compiled, *arguments: object) -> Any:
-        sample = (np.asarray(leaf).flat[:8].tobytes() for leaf in jax.tree.leaves(arguments))
-        if (key := (kernel, *sample)) not in results:
-            results[key] = jax.block_until_ready(call(kernel, *arguments))
-        return results[key]
 
     def seconds() -> float:
         began = time.perf_counter()
@@ -239,10 +233,16 @@ def _host_seconds(fit: Callable[[], object]) -> float:
         return time.perf_counter() - began
 
     with (
-        patch.object(Compiled, "__call__", replayed),
-        patch.object(jax, "device_put", lambda own, _: own),
+        patch.object(Compiled, "__call__", lambda *call: results[_glance(*call)]),
+        patch.object(Compiled, "working_bytes", lambda *call: 0),
+        patch.object(jax, "device_put", lambda arrays, _: arrays),
     ):
-        return min(seconds() for _ in range(20))
+        return min(seconds() for _ in range(100))
+
+
+def _glance(kernel: Compiled, *arguments: object) -> object:
+    """Enough to tell the calls of one fit apart."""
+    return kernel, *(np.asarray(leaf).flat[:8].tobytes() for leaf in jax.tree.leaves(arguments))
 
 
 def main() -> None:

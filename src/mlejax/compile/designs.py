@@ -31,15 +31,12 @@ def lookup_design(size: int, index: jax.Array) -> Design:
 
 
 def summed(
-    results: Callable[[jax.Array], Sequence[ArrayLike]],
-    first: ArrayLike,
-    stop: ArrayLike,
-    start: list[jax.Array] | None = None,
+    results: Callable[[jax.Array], Sequence[ArrayLike]], first: ArrayLike, stop: ArrayLike
 ) -> list[jax.Array]:
-    """The sums of ``results(i)`` over a range, added to any `start`, as a compiled loop."""
+    """The sums of ``results(i)`` over a range, as a compiled loop."""
     step = jax.jit(results)  # so that it is traced once
-    start = start or [jnp.zeros(result.shape) for result in step.eval_shape(np.int64(0))]
-    return jax.lax.fori_loop(first, stop, lambda i, s: jax.tree.map(jnp.add, s, step(i)), start)
+    zeros = [jnp.zeros(result.shape) for result in step.eval_shape(np.int64(0))]
+    return jax.lax.fori_loop(first, stop, lambda i, s: jax.tree.map(jnp.add, s, step(i)), zeros)
 
 
 def total(values: jax.Array, weights: jax.Array, on_cpu: bool) -> jax.Array:

@@ -21,8 +21,7 @@ from mlejax.compile.xla import stored, with_shared_work_stored
 from mlejax.trace.program import Program
 
 _CPU_VALUES = 64  # rows times lanes in a tile
-_GPU_VALUES = 2**17  # the same, which is enough to occupy a GPU
-_GPU_OPERATIONS, _MOST_TOGETHER = 1000, 8  # in the tiles of one step there
+_GPU_TILES, _GPU_OPERATIONS = 8, 1000  # the most in one launch, since each tile is compiled anew
 _tile = partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 Count = jax.Array | np.integer | int
 
@@ -32,7 +31,6 @@ class Tiling(NamedTuple):
     lanes: int
     room: int  # for rows, in all the tiles
     on_cpu: bool
-    together: int = 1  # tiles in one step of the loop
 
     @classmethod
     def for_host(cls, rows: int, lanes: int) -> "Tiling":
@@ -43,18 +41,13 @@ class Tiling(NamedTuple):
 
     @classmethod
     def for_device(cls, rows: int, lanes: int, operations: int) -> "Tiling":
-        """A GPU fuses elementwise code, but not a sum over rows with the work that leads to it.
+        """A few tiles, which are added up in one launch before their rows are.
 
-        So each thread adds up several rows in turn, in one launch.
+        A GPU fuses elementwise code, but not a sum over rows with the work that leads to it.
         """
-
-        def with_steps_of(together: int) -> "Tiling":
-            steps = max(1, round(rows / (together * -(-_GPU_VALUES // lanes))))
-            tile = -(-rows // (together * steps))
-            return cls(tile, lanes, tile * together * steps, False, together)
-
-        most = int(np.clip(_GPU_OPERATIONS // max(1, operations), 1, min(rows, _MOST_TOGETHER)))
-        return min(map(with_steps_of, range(most, most // 2, -1)), key=lambda own: own.room)
+        most = int(np.clip(_GPU_OPERATIONS // max(1, operations), 1, min(rows, _GPU_TILES)))
+        tiles = min(range(most, most // 2, -1), key=lambda count: -rows % count)
+        return cls(-(-rows // tiles), lanes, rows + -rows % tiles, False)
 
     def cut(self, array: ArrayLike, rows: int) -> jax.Array:
         """`array` as tiles of so many `rows`. LLVM vectorises only a long innermost loop."""
@@ -96,18 +89,14 @@ def summed_derivatives(
             shape = flags.shape if tiling.on_cpu else (tiling.rows, tiling.lanes)
             return [jnp.broadcast_to(own, shape) for own in (value + flags, *rest)]
 
-        def on_tiles(step: jax.Array | int) -> list[jax.Array]:
-            tiles = (on_tile(step * tiling.together + i) for i in range(tiling.together))
-            return reduce(partial(jax.tree.map, jnp.add), tiles)
-
         if tiling.on_cpu:
             tiles = (data.rows + tiling.rows - 1) // tiling.rows
             sums = on_tile(0) if tiling.rows == tiling.room else summed(on_tile, 0, tiles)
-        else:  # a loop of unknown length would wait for the host at each step
-            steps = tiling.room // (tiling.rows * tiling.together)
-            sums = on_tiles(0)  # setting each sum to zero instead would take a launch
-            sums = sums if steps == 1 else summed(on_tiles, 1, steps, sums)
-            sums = sums if tiling.rows == 1 else _joint_sum(jax.lax.optimization_barrier(sums))
+        else:
+            each = map(on_tile, range(tiling.room // tiling.rows))
+            sums = _joint_sum(
+                jax.lax.optimization_barrier(reduce(partial(jax.tree.map, jnp.add), each))
+            )
         total = reduce(jnp.add, jnp.unstack(_table(sums, size, tiling.lanes), axis=1))
         if any(scalars.literals.get(slot, 1) for slot in scalars.outputs):
             extras = [jnp.broadcast_to(r, (1, tiling.lanes)) for r in on_columns(scalars, *given)]
@@ -137,4 +126,5 @@ def _stages(row: Program, size: int, tables: int) -> tuple[Program, Program, Pro
 
 
 def _joint_sum(arrays: list[jax.Array]) -> list[jax.Array]:
-    return list(jax.lax.reduce(arrays, [0.0] * len(arrays), partial(jax.tree.map, jnp.add), (0,)))
+    """Not as one `reduce` of many operands, which can ask for more shared memory than a GPU has."""
+    return list(jnp.stack(arrays).sum(1))

@@ -61,6 +61,8 @@ def _follow(objective: Objective) -> Any:
 class _Leader(Objective):
     """`inner` in the first process, which tells the others of each call before it makes it."""
 
+    spans_processes = True
+
     def __init__(
         self, inner: Objective, numbers: Iterator[int], in_use: "WeakValueDictionary[int, _Leader]"
     ) -> None:

@@ -1,7 +1,9 @@
 """Finding the best maximum of one dataset, with a sample of its rows as a pilot if it is large."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
@@ -80,14 +82,30 @@ def _piloted(
     if point.value[0] == -np.inf or -1e-6 < solution.point.value[0] <= 0:
         return None
     first = diagnose(pilot, solution, point.x, quiet)
-    sketch, rivals = _searched(pilot, first, point.x, options, quiet)
-    if not sketch.is_maximum[0]:
-        return None
-    causes = sketch.causes[:, context.layout.value_of_coordinate]
-    # What runs off or is flat in a few rows may be well determined by all of them.
-    x = np.where(causes == Cause.NONE, sketch.point.x, start)
-    is_smooth = not np.isin(causes, (Cause.KINK, Cause.EDGE)).any()
-    verdict = _from_nearby(problems, x, start, context, pilot, rng if is_smooth else None)
+    look_around = np.errstate(all="ignore")(
+        partial(_searched, pilot, first, point.x, options, quiet)
+    )
+
+    def on_all_rows(sketch: Verdict) -> Verdict | None:
+        if not sketch.is_maximum[0]:
+            return None
+        causes = sketch.causes[:, context.layout.value_of_coordinate]
+        # What runs off or is flat in a few rows may be well determined by all of them.
+        x = np.where(causes == Cause.NONE, sketch.point.x, start)
+        is_smooth = not np.isin(causes, (Cause.KINK, Cause.EDGE)).any()
+        return _from_nearby(problems, x, start, context, pilot, rng if is_smooth else None)
+
+    whole = problems.objective
+    if whole.is_on_device and not whole.spans_processes and not first.causes.any():
+        with ThreadPoolExecutor(
+            1
+        ) as host:  # the search seldom finds more, so the device goes ahead
+            searching, verdict = host.submit(look_around), on_all_rows(first)
+        sketch, rivals = searching.result()
+        verdict = verdict if sketch is first else on_all_rows(sketch)
+    else:
+        sketch, rivals = look_around()
+        verdict = on_all_rows(sketch)
     if verdict is None or not verdict.is_maximum[0]:
         return None
     return settle(problems, verdict, start, context, rivals) if rivals else (verdict, [])

@@ -25,10 +25,11 @@ from mlejax.objective.memory import fitting_size, retried, room_on
 from mlejax.objective.uploads import ahead
 from mlejax.solve.boundary import finished
 from mlejax.solve.lockstep import Lane, Rules, Status, lockstep, starting_table
+from mlejax.trace.jax_internals import CONTROL_FLOW
 
 _MOST_LANES, _MOST_VALUES = 2**18, 2**25  # in a chunk
-_POOLED_FROM = 2**20  # values in all; for fewer, a narrower round would be no quicker
-_STRAGGLING, _POOL = 32, 8  # a chunk has this many times the lanes that it leaves, and a pool's
+_POOLED_FROM, _LEAST_POOLED = 2**20, 256  # values in all, and datasets for each device
+_STRAGGLING, _POOL = 16, 4  # a chunk has this many times the lanes that it leaves, and a pool's
 _MOST_FETCHED = 2**22  # values in the Hessians. More are worked out again, if they are asked for.
 
 
@@ -164,7 +165,11 @@ class DeviceSolver:
     def _wide_call(self, chosen: np.ndarray) -> _Call:
         """With as many lanes as memory allows, in one of a few sizes."""
         count, values, devices = len(chosen), self.objective.values, self.objective.devices
-        is_last = count * values < _POOLED_FROM or count < _POOL * _STRAGGLING * len(devices)
+        # A narrower round is no quicker if there are few values, or a launch for each step of a loop.
+        is_last = count * values < _POOLED_FROM or count < _LEAST_POOLED * len(devices)
+        is_last |= any(
+            op.name in CONTROL_FLOW for op in self.objective.form.likelihood.terms.program.ops
+        )
         is_small = count * self.starts.shape[1] ** 2 <= _MOST_FETCHED
         call = partial(
             _Call, is_last=is_last, has_slopes=is_last or is_small or self.needs_matrices
