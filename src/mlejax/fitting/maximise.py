@@ -84,7 +84,7 @@ def _of_batch(task: Task, count: int) -> Estimates:
             return data.has_nonfinite[datasets]
         return np.zeros(len(datasets), bool)  # the bootstrap's draws share data that was checked
 
-    tally = Tally(task.context, count, is_unusable)
+    tally = Tally(task.context, start.held, count, is_unusable)
     is_solved = np.zeros(count, bool)
     wanted = options.progress or options.verbose or options.progress
     with serial_blas, Progress(wanted, task.spec.title, " fits", count) as bar:

@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from types import ModuleType
@@ -43,13 +43,15 @@ def transfers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(TRANSFERS, thread_name_prefix="mlejax-transfer")
 
 
-def ahead(function: Callable[..., T], tasks: Iterable[Sequence[object]]) -> Iterator[T]:
-    """``function(*task)`` for each task in order, with a few on their way at any time."""
+def ahead(
+    function: Callable[..., T], tasks: Iterable[Sequence[object]], lead: int = TRANSFERS
+) -> Generator[T, None, None]:
+    """``function(*task)`` for each task in order, while the `lead` that follow are under way."""
     pending: deque[Future[T]] = deque()
     try:
         for task in tasks:
             pending.append(transfers().submit(function, *task))
-            if len(pending) > TRANSFERS:
+            if len(pending) > lead:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -6,9 +6,11 @@ which finishes them, those that end on a bound included.
 """
 
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import compress, cycle, starmap
+from itertools import compress, cycle
+from threading import Lock
 from typing import NamedTuple
 
 import jax
@@ -22,10 +24,11 @@ from mlejax.fitting.batches.compiled import Chunk, LaneObjective, Slopes, as_ind
 from mlejax.fitting.batches.tally import Tally
 from mlejax.objective.lanes import LaneForm, Lanes
 from mlejax.objective.memory import fitting_size, retried, room_on
-from mlejax.objective.uploads import ahead
+from mlejax.objective.uploads import TRANSFERS, ahead, transfers
 from mlejax.solve.boundary import finished
 from mlejax.solve.lockstep import Lane, Rules, Status, lockstep, starting_table
 from mlejax.trace.jax_internals import CONTROL_FLOW
+from mlejax.trace.program import Arrays
 
 _MOST_LANES, _MOST_VALUES = 2**18, 2**25  # in a chunk
 _POOLED_FROM, _LEAST_POOLED = 2**20, 256  # values in all, and datasets for each device
@@ -57,10 +60,8 @@ def _solved(
 ) -> list[Array]:
     """The new table, the fields of a `Chunk`, and then those of `Slopes` if they are wanted."""
     lanes, is_last, has_slopes = call
-    table, derivatives = (
-        _table(state, lanes, len(rules.held)),
-        form.derivatives(state.data, lanes, absorb_zeros),
-    )
+    table = _table(state, lanes, len(rules.held))
+    derivatives = form.derivatives(state.data, lanes, absorb_zeros)
     if is_last:
         table, found = finished(derivatives, table, rules)
     else:
@@ -140,40 +141,54 @@ class DeviceSolver:
     def _solve_all(self, chosen: np.ndarray) -> None:
         objective, devices, placed = self.objective, self.objective.devices, self.objective.placer()
         wide = self._wide_call(chosen)
-        narrow = _Call(max(1, wide.lanes // _POOL), True, True)
+        narrow = wide._replace(lanes=max(1, wide.lanes // _POOL), is_last=True)
+        # Calls that took turns on a device would all end late, and hold their memory together.
+        turns, records = {device: Lock() for device in devices}, list[Future[None]]()
+
+        def solved(call: _Call, state: _State) -> list[jax.Array]:
+            with turns[state.table.device]:
+                return self._kernel(call, state)(state, objective.rules)
 
         def run(first: int, device: jax.Device) -> tuple[np.ndarray, np.ndarray, _State]:
             """The chunk's stragglers. The last chunk slides back, so that nothing is copied."""
             start = max(0, min(first, len(chosen) - wide.lanes))
-            datasets, own = chosen[start : start + wide.lanes], first - start
+            datasets, skipped = chosen[start : start + wide.lanes], first - start
             state = self._inputs(datasets, wide.lanes)
             state = _State(jax.device_put(state.table, device), placed(state.data, device))
-            table, status = self._solve(wide, datasets, state, own)
-            slow = own + np.flatnonzero((status == Status.RUNNING) | (status == Status.LEVELLING))
-            return datasets[slow], slow, state._replace(table=table)
+            table, *results = solved(wide, state)
+            records.append(transfers().submit(self._record, wide, datasets, results, skipped))
+            status = jax.device_get(results[0])[skipped : len(datasets)]
+            slow = np.flatnonzero((status == Status.RUNNING) | (status == Status.LEVELLING))
+            return datasets[skipped + slow], skipped + slow, state._replace(table=table)
 
-        finish = partial(self._solve, narrow)
+        def finish(datasets: np.ndarray, state: _State) -> None:
+            results = jax.device_get(solved(narrow, state)[1:])
+            wait(list(records))  # which hold these datasets as stragglers
+            self._record(narrow, datasets, results)
+
         pools = {device: _Pool(objective.form, narrow.lanes, finish) for device in devices}
         places = list(zip(range(0, len(chosen), wide.lanes), cycle(devices)))
-        apply = starmap if objective.form.likelihood.calls_lapack else ahead
-        for (_, device), stragglers in zip(places, apply(run, places), strict=True):
-            if not wide.is_last:
-                pools[device].add(*stragglers)
-        for pool in pools.values():
-            pool.empty()
+        chunks = ahead(run, places, 0 if objective.form.likelihood.calls_lapack else TRANSFERS)
+        try:
+            for (_, device), stragglers in zip(places, chunks, strict=True):
+                if not wide.is_last:
+                    pools[device].add(*stragglers)
+            for pool in pools.values():
+                pool.empty()
+        finally:  # nothing may go on in the background, and spoil another attempt
+            chunks.close()
+            wait(records)
+        for record in records:
+            record.result()
 
     def _wide_call(self, chosen: np.ndarray) -> _Call:
         """With as many lanes as memory allows, in one of a few sizes."""
         count, values, devices = len(chosen), self.objective.values, self.objective.devices
-        # A narrower round is no quicker if there are few values, or a launch for each step of a loop.
+        ops = self.objective.form.likelihood.terms.program.ops
+        # A narrower round is no quicker with few values, or with a launch for each step of a loop.
         is_last = count * values < _POOLED_FROM or count < _LEAST_POOLED * len(devices)
-        is_last |= any(
-            op.name in CONTROL_FLOW for op in self.objective.form.likelihood.terms.program.ops
-        )
-        is_small = count * self.starts.shape[1] ** 2 <= _MOST_FETCHED
-        call = partial(
-            _Call, is_last=is_last, has_slopes=is_last or is_small or self.needs_matrices
-        )
+        is_last |= any(op.name in CONTROL_FLOW for op in ops)
+        has_slopes = self.needs_matrices or count * self.starts.shape[1] ** 2 <= _MOST_FETCHED
         place = jax.sharding.SingleDeviceSharding(devices[0])
 
         def working_bytes(lanes: int) -> int:
@@ -181,33 +196,26 @@ class DeviceSolver:
                 lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=place),
                 self._inputs(chosen[:lanes], lanes),
             )
-            return self._kernel(call(lanes), state).working_bytes(state, self.objective.rules)
+            kernel = self._kernel(_Call(lanes, is_last, has_slopes), state)
+            return kernel.working_bytes(state, self.objective.rules)
 
         lanes = 4 ** int((np.ceil if is_last else np.floor)(np.log2(-(-count // len(devices))) / 2))
         lanes = min(lanes, _MOST_LANES, 2 ** max(0, int(np.log2(_MOST_VALUES / values))))
-        return call(fitting_size(lanes, working_bytes, room_on(devices)))
+        return _Call(fitting_size(lanes, working_bytes, room_on(devices)), is_last, has_slopes)
 
     def _inputs(self, datasets: np.ndarray, lanes: int) -> _State:
         x = self.starts if len(self.starts) == 1 else self.starts[as_index(filled(datasets, lanes))]
         return _State(x.T, self.objective.supply(datasets, lanes))
 
     def _kernel(self, call: _Call, state: _State) -> Kernel:
-        return self.objective.solver(
-            call, partial(_solved, call=call), (state, self.objective.rules)
-        )
+        arguments = state, self.objective.rules
+        return self.objective.solver(call, partial(_solved, call=call), arguments)
 
-    def _solve(
-        self, call: _Call, datasets: np.ndarray, state: _State, first: int = 0
-    ) -> tuple[jax.Array, np.ndarray]:
-        """Solve, and record the lanes from the `first`. Returns the table, and their status."""
-        rules, own = self.objective.rules, slice(first, len(datasets))
-        assert rules is not None
-        table, *results = self._kernel(call, state)(state, rules)
+    def _record(self, call: _Call, datasets: np.ndarray, results: Arrays, skipped: int = 0) -> None:
+        own = slice(skipped, len(datasets))
         fetched = [array[..., own] for array in jax.device_get(results)]
         chunk = Chunk(datasets[own], *fetched[:5])
-        slopes = Slopes(*fetched[5:]) if call.has_slopes else None
-        self.tally.record_chunk(chunk, slopes or self.objective)
-        if call.is_last and slopes:
-            self.tally.record_bounds(chunk, slopes, np.asarray(rules.held)[:, 0])
+        self.tally.record_chunk(chunk, Slopes(*fetched[5:]) if call.has_slopes else self.objective)
+        if call.is_last:
+            self.tally.name_bounds(chunk)
         self.on_certified(int(np.count_nonzero(chunk.status == Status.CERTIFIED)))
-        return table, chunk.status

@@ -34,9 +34,13 @@ class Tally:
     """
 
     def __init__(
-        self, context: Context, count: int, is_unusable: Callable[[np.ndarray], np.ndarray]
+        self,
+        context: Context,
+        held: np.ndarray,
+        count: int,
+        is_unusable: Callable[[np.ndarray], np.ndarray],
     ) -> None:
-        self.context, self._is_unusable = context, is_unusable
+        self.context, self.held, self._is_unusable = context, held, is_unusable
         size = context.layout.box.shape[1]
         self._figures = np.zeros((1 + 2 * size, count))
         self.value, self.x = self._figures[0], self._figures[1 : 1 + size].T
@@ -58,18 +62,20 @@ class Tally:
         self.x.T[:, i], self.errors.T[:, i] = chunk.x, chunk.errors
         self._certified.append(_Certified(chunk.datasets, source))
 
-    def record_bounds(self, chunk: Chunk, slopes: Slopes, held: np.ndarray) -> None:
-        """Name what is on a bound in the certified lanes of `chunk`, which has been recorded."""
+    def name_bounds(self, chunk: Chunk) -> None:
+        """Give causes to the certified lanes of `chunk` that are on a bound."""
         lower, upper = self.context.layout.box[..., None]
-        on_bound = ((chunk.x <= lower) | (chunk.x >= upper)) & ~held[:, None]
-        if (i := np.flatnonzero(on_bound.any(0) & (chunk.status == Status.CERTIFIED))).size:
-            datasets = chunk.datasets[i]
-            point = self._point(datasets, Slopes(slopes.trial[:, i], slopes.derivatives[:, i]))
-            covariance = _inverse(point.information, self.errors[datasets])
-            verdict = blank_verdict(self.context.layout, point, covariance)
-            verdict.iterations[:] = self.iterations[datasets]
-            blame_bounds(verdict, held, self.context)
-            self.record(datasets, verdict)
+        on_bound = ((chunk.x <= lower) | (chunk.x >= upper)) & ~self.held[:, None]
+        i = chunk.datasets[on_bound.any(0) & (chunk.status == Status.CERTIFIED)]
+        self.causes[i] = self._blamed(
+            Point._make([self.x[i], *[np.zeros(0)] * 3]), np.zeros(0)
+        ).causes
+
+    def _blamed(self, point: Point, covariance: np.ndarray) -> Verdict:
+        """The verdict on points that have no fault, unless they are on a bound."""
+        verdict = blank_verdict(self.context.layout, point, covariance)
+        blame_bounds(verdict, self.held, self.context)
+        return verdict
 
     def record(
         self, datasets: np.ndarray, verdict: Verdict, rivals: list[Rival] | None = None
@@ -99,9 +105,9 @@ class Tally:
         covariance = information.copy()
         for i, point in self._certified_points():
             gradient[i], information[i] = point.gradient, point.information
-            covariance[i] = _inverse(point.information, self.errors[i])
+            covariance[i] = _inverse(point.information, np.nan_to_num(self.errors[i]))
         point = Point(self.x.copy(), self.value.copy(), gradient, information)
-        verdict = blank_verdict(self.context.layout, point, covariance)
+        verdict = self._blamed(point, covariance)
         for datasets, own in self._verdicts:
             put(verdict, datasets, own)
         return verdict._replace(iterations=self.iterations.astype(int), causes=self.causes)
@@ -133,7 +139,7 @@ class Tally:
         """From the data, which must still give each dataset's value and a slope of zero."""
         point = objective.evaluate(self.x[datasets], datasets, Kind.HESSIAN)
         errors, value = self.errors[datasets], self.value[datasets]
-        slope = np.where(errors > 0, point.gradient / np.sqrt(diagonal(point.information)), 0.0)
+        slope = point.gradient[errors > 0] / np.sqrt(diagonal(point.information)[errors > 0])
         slack = np.sqrt(max(self.context.settings.tol, tols.LANE_NOISE))
         is_same = np.allclose(point.value, value, rtol=tols.LANE_SAME_VALUE, atol=slack)
         if not (is_same and (np.abs(slope) < 10 * slack).all()):
