@@ -16,6 +16,7 @@ from mlejax.data.interface import Data
 from mlejax.data.labels import MOST_SHOWN
 from mlejax.data.records import WeightKind
 from mlejax.data.streamed import StreamedData
+from mlejax.data.traced import is_traced
 from mlejax.diagnose.verdict import Context
 from mlejax.fitting.batches.buckets import Bucket
 from mlejax.fitting.options import Keywords, Options
@@ -91,7 +92,7 @@ class Task:
     @cached_property
     def devices(self) -> Devices:
         arrays = self.buckets[-1].arrays if self.buckets else self.likelihood.arrays
-        on_devices = [array for array in arrays if isinstance(array, jax.Array)]
+        on_devices = [a for a in arrays if isinstance(a, jax.Array) and not is_traced(a)]
         return self.options.devices or default_devices(on_devices, self._is_small)
 
     def _is_small(self) -> bool:
