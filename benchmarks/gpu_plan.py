@@ -141,6 +141,18 @@ def recorded(runs: bool = True) -> Iterator[Ledger]:
         yield ledger
 
 
+def pytest_configure() -> None:
+    """With ``pytest -p benchmarks.gpu_plan``, each kernel of the card must compile for an H100."""
+    ledger, plain = Ledger(), Compiled.__call__
+
+    def call(kernel: Compiled, *arguments: object) -> Any:
+        if any(map(_is_on_card, jax.tree.leaves(arguments))):
+            ledger.executable(kernel, *arguments)
+        return plain(kernel, *arguments)
+
+    Compiled.__call__ = call
+
+
 def _design(rows: int, columns: int) -> np.ndarray:
     """Uniform with variance 1, which is quick to draw. A CPU device can use it where it lies."""
     X = aligned_empty((rows, columns), float)
