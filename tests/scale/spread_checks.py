@@ -103,6 +103,9 @@ def local_rows(process):
     fit = logit.fit(X=X[own], y=y[own], sampling_weights=weights[own], devices=devices)
     assert_answer(fit, *logit_answer(X, y, weights, robust=True))
     assert fit.nobs == np.count_nonzero(weights)
+    for use in (fit.derive, fit.margins):
+        with pytest.raises(mle.InputError, match="spread over processes"):
+            use(lambda beta, X: X @ beta)
 
     x = X[:, 1]
     source = mle.stream(lambda: [{"y": x[own]}])
@@ -181,6 +184,7 @@ def refusals(process):
         (logit, table, {"X": "~ kind"}, "disagree"),
         (offset, table | {"group": group}, {"table": mle.shared(y[:2])}, "disagree"),
         (normal, {"y": np.r_[y, [0.0, np.nan][process]]}, {}, "row 100"),
+        (normal, {"y": y}, {"fix": {"mu": 1.0 * process}}, "`fix`"),
         (normal, {"y": y[: 100 * process]}, {}, "rows"),
         (means, {"group": group + process, "y": y}, {}, "out of range"),
     ]

@@ -267,3 +267,11 @@ def test_separated_datasets_count_the_rank_of_their_design():
         fits = logit.fit_many(X=X, y=y)
     assert (fits.status == "diverging").sum() > 50
     assert_array_equal(fits.nparams, list(map(np.linalg.matrix_rank, X)))
+
+
+def test_a_level_maximum_exactly_on_a_bound_is_not_regular():
+    spread = mle.model(tau=mle.positive())(lambda tau, y: norm.logpdf(y, 0, jnp.sqrt(1 + tau**2)))
+    y = np.random.default_rng(0).normal(0, 0.9, (300, 5))
+    with pytest.warns(mle.FitWarning):
+        fits = spread.fit_many(y=y)
+    assert_array_equal(fits.converged, (y**2).mean(1) > 1)

@@ -9,7 +9,15 @@ import pandas as pd
 import pytest
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
-from scale_models import assert_answer, logit, logit_answer, logit_data, normal, normal_answer
+from scale_models import (
+    assert_answer,
+    logit,
+    logit_answer,
+    logit_data,
+    normal,
+    normal_answer,
+    poisson,
+)
 
 import mlejax as mle
 
@@ -184,3 +192,16 @@ def test_progress_bar_appears_only_when_wanted(data, capsys):
     assert capsys.readouterr().err == ""
     logit.fit(X=data[0], y=data[1], progress=True)
     assert "logit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("value", [150, 300, 450])
+def test_a_row_of_high_leverage_that_the_sample_misses(value):
+    X, _ = logit_data(400_000, 12)
+    y = 1.0 * np.random.default_rng(1).poisson(np.exp(X[:, 1:6].sum(1) / 10 - 1))
+    X[123_457, -1] = value
+
+    fit = poisson.fit(X=X, y=y)
+
+    rate = np.exp(X @ fit.params["beta"])
+    cov = np.linalg.inv((X.T * rate) @ X)
+    assert_answer(fit, fit.params["beta"] + cov @ ((y - rate) @ X), np.sqrt(np.diag(cov)))

@@ -176,3 +176,14 @@ def test_separation_is_found_in_a_stream(table):
 def test_a_number_may_be_given_beside_a_stream(table):
     known = mle.model(mu=0.0)(lambda mu, a, sigma: norm.logpdf(a, mu, sigma))
     assert_answer(known.fit(pieces(table), sigma=2.0), table["a"].mean(), 2 / np.sqrt(ROWS))
+
+
+def test_a_source_may_give_every_table_in_one_buffer():
+    y, buffer = np.random.default_rng(0).normal(np.linspace(0, 1, 1000)), np.empty(100)
+
+    def tables():
+        for part in np.split(y, 10):
+            buffer[:] = part
+            yield {"y": buffer}
+
+    assert_answer(normal.fit(mle.stream(tables)), *normal_answer(y))

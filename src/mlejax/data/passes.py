@@ -55,6 +55,8 @@ class Passes:
             length = len(whole[self.names[0]].values)
             for start in range(0, length, rows):
                 chunk = {name: c.take(slice(start, start + rows)) for name, c in whole.items()}
+                if self.stream.may_reuse_memory:
+                    chunk = {name: _copied(column) for name, column in chunk.items()}
                 own = {name: chunk[name] for name in self.names}
                 checksum = (checksum + _checksum(own)) % 2**64
                 with located(origin):
@@ -71,6 +73,11 @@ class Passes:
                 f"The stream differs between passes: it gave {change}. Every pass must give the "
                 "same rows: seed any sampling, return a fresh iterator, and leave files unchanged."
             )
+
+
+def _copied(column: Column) -> Column:
+    nulls = None if column.nulls is None else column.nulls.copy()
+    return replace(column, values=np.array(column.values), nulls=nulls)
 
 
 def rows_per_table(width: int) -> int:

@@ -37,6 +37,7 @@ class Stream:
 
     outline: Callable[[], PyTree]  # a table, perhaps empty, that has all the columns
     tables: Callable[[list[str], int], Tables]  # one pass, given columns and rows per table
+    may_reuse_memory: bool = False  # for its next table, while we still work on the last
 
 
 def stream(source: PyTree) -> Stream:
@@ -48,7 +49,7 @@ def stream(source: PyTree) -> Stream:
     if isinstance(source, Stream):
         return source
     if callable(source):
-        return Stream(partial(_first_table, source), lambda *_: _function_tables(source))
+        return Stream(partial(_first_table, source), lambda *_: _function_tables(source), True)
     if type(source).__module__.startswith("pyarrow._dataset") and hasattr(source, "scanner"):
         return Stream(source.schema.empty_table, partial(_dataset_tables, source))
     patterns = source if isinstance(source, list | tuple) else [source]

@@ -97,6 +97,8 @@ def agreed_start(task: Task) -> Start:
             "The processes disagree on the parameters, columns or category levels: this one has "
             f"{layout.names[:20]}. Code the categories the same way in every process."
         )
+    if not _is_common(start.x[:, start.held].tobytes()):
+        raise InputError("The processes disagree on the values in `fix`. Give each the same.")
     tables = (np.asarray(likelihood.arrays[i], float) for i in sorted(read_whole(likelihood)))
     if not _is_common(b"".join(table.tobytes() for table in tables)):
         raise InputError(

@@ -46,6 +46,11 @@ def prediction(task: Task, fn: Function, data: PyTree, keywords: Keywords) -> Pr
     wanted = {name: required for name, required in wanted.items() if name != MASK or not needs_mask}
     if data is None and isinstance(task.data, StreamedData) and wanted.keys() - keywords.keys():
         raise InputError("The fit was made on a stream, so pass a table of the rows to use.")
+    if data is None and task.holds_some_rows and wanted.keys() - keywords.keys() - fitted.shared:
+        raise InputError(
+            "The fitted rows are spread over processes, and an average would cover only this "
+            "one's. Pass a table of the rows to use."
+        )
     reused = fitted.arguments.keys() if data is None else fitted.shared - fitted.recipes.keys()
     old = {name: fitted.arguments[name] for name in (wanted.keys() & reused) - keywords.keys()}
     rest = {name: required for name, required in wanted.items() if name not in old}

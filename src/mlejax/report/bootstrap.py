@@ -224,7 +224,10 @@ def bootstrap_of(
         if not isinstance(value, Integral) or int(value) < least:
             raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
     if isinstance(task.data, StreamedData) or task.spans_processes:
-        raise InputError('The bootstrap needs data in memory. On a stream, use cov="robust".')
+        raise InputError(
+            'The bootstrap needs data in memory, in one process. On a stream, use cov="robust", '
+            "and likewise on rows that are spread over processes."
+        )
     _require_estimate(estimates, "The bootstrap")
     if simulate is not None:
         if cluster is not None:

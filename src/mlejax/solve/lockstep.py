@@ -206,7 +206,7 @@ def _model(
     matrix += jnp.where(np.eye(size, dtype=bool)[..., None], extra, 0.0)
     inverse, newton, is_concave = _sweep(matrix, slope, own + damping, platform)
     is_plain = own * inverse < tols.LANE_INFLATION
-    is_plain &= jnp.abs(newton) <= tols.INSIDE * _margin(path)
+    is_plain &= jnp.abs(newton) < tols.INSIDE * _margin(path)
     is_plain &= (tols.EPSILON * x) ** 2 * own < tols.LANE_BLUR
     distance = jnp.sqrt(jnp.abs(_fold(jnp.add, slope * newton)))
     longest = _fold(jnp.maximum, jnp.where(path.is_curved, jnp.abs(newton), 0.0))

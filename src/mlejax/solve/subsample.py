@@ -44,7 +44,7 @@ def steer(whole: Batch, sample: Batch, share: float, x: np.ndarray, settings: Se
     near = np.clip(near, *tols.NEAR_ENOUGH)
     x = pilot.x + guide.model.step(guide.model.newton)
     contraction = np.sqrt(2 * size / share / whole.objective.rows)  # expected, of a step's error
-    x, passes = _gradient_steps(whole, x, root, contraction, near, settings)
+    x, before, passes = _gradient_steps(whole, x, root, contraction, near, settings)
     for steps in range(passes, passes + _MOST_HESSIAN_PASSES):
         point = whole.at(x)
         if point.value[0] == -np.inf:
@@ -57,12 +57,14 @@ def steer(whole: Batch, sample: Batch, share: float, x: np.ndarray, settings: Se
         x = x + step
         # The last step is so short that the sample tells well enough what it does to the Hessian.
         change = (sample.at(pilot.x + step).information - pilot.information) * is_free / share
-        if _excess(step, change, exact.root[0], settings.tol) < 1:
+        own = step, change, exact.root[0]
+        if _excess(*own, settings.tol) < 1 and _is_borne_out(*own, before, point, sample):
             value = point.value + exact.model.decrement / 2
             gradient = point.gradient - step @ point.information[0]
             x = x - step @ change[0] @ exact.covariance[0] / 2  # as in Halley's method
             point = Point(x, value, gradient, point.information + change)
             return Steered(point, steps + 1, stationary(whole, point, settings.tol))
+        before = point
     return Steered(whole.at(x), passes + _MOST_HESSIAN_PASSES, None)
 
 
@@ -84,6 +86,32 @@ def _excess(step: np.ndarray, change: np.ndarray, root: np.ndarray, tol: float) 
     return np.maximum(np.abs(shifts).max(initial=0) / tols.STEERED_VARIANCE, np.sqrt(remainder))
 
 
+def _is_borne_out(
+    step: np.ndarray,
+    change: np.ndarray,
+    root: np.ndarray,
+    before: Point | None,
+    point: Point,
+    sample: Batch,
+) -> bool:
+    """Whether all rows agree with the sample's `change`, as a few of high leverage would not.
+
+    Their slopes at the last two points give the change exactly, along the way between those.
+    """
+    if np.sqrt(step[0] @ point.information[0] @ step[0]) < tols.STEERED_ERROR:
+        return True
+    if before is None or not (way := (point.x - before.x)[0]).any():
+        return False
+    turn, size = point.information[0] @ way, root.any(0).sum()
+    exact = 2 * step[0] @ (point.gradient[0] + turn - before.gradient[0])
+    misfit = abs(exact - way @ change[0] @ way) / (way @ turn)
+    # Beyond its share of the change's entries, which is sampling noise, the misfit may all lie
+    # in one direction, of which the way has about one part in `size`.
+    entry = np.linalg.norm(root.T @ change[0] @ root) / size
+    noise = tols.STEERED_NOISE * entry * min(1, 2 * size / np.sqrt(sample.objective.rows))
+    return bool(tols.STEERED_CAUTION * size * (misfit - noise) < tols.STEERED_VARIANCE)
+
+
 def _is_plain(certificate: Certificate, problems: Batch) -> bool:
     on_bound = ~certificate.free & ~problems.held
     is_sound = certificate.is_regular[0] and not certificate.model.is_refined[0]
@@ -97,9 +125,12 @@ def _gradient_steps(
     contraction: float,
     near: float,
     settings: Settings,
-) -> tuple[np.ndarray, int]:
-    """BFGS steps from the covariance ``root @ root.T``, until `near` or they slow down."""
-    inverse, best = np.eye(len(root)), x
+) -> tuple[np.ndarray, Point | None, int]:
+    """BFGS steps from the covariance ``root @ root.T``, until `near` or they slow down.
+
+    Returns where they end, the last point at which the slope is known, and their number.
+    """
+    inverse, best = np.eye(len(root)), None
     step = before = np.zeros(len(root))
     for passes in range(_MOST_GRADIENT_PASSES):
         if not ((whole.lower < x) & (x < whole.upper) | whole.held).all():
@@ -113,9 +144,9 @@ def _gradient_steps(
         if (curvature := step @ (before - slope)) > 0:
             turn = np.eye(len(root)) - np.outer(step, before - slope) / curvature
             inverse = turn @ inverse @ turn.T + np.outer(step, step) / curvature
-        step, before, best = inverse @ slope, slope, x
+        step, before, best = inverse @ slope, slope, point
         x = x + root @ step
         settings.report(point.x[0], np.nan, slope @ step, "gradient")
         if contraction * np.linalg.norm(step) < near:
-            return x, passes + 1
-    return best, passes
+            return x, best, passes + 1
+    return best.x if best else x, None, passes

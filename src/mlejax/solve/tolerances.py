@@ -102,6 +102,8 @@ LIKE_SAMPLE = 5  # factor within which the sample must give the information in e
 SLOWEST_CONTRACTION = 0.8  # ratio of successive slopes at which quasi-Newton steps are given up
 NEAR_ENOUGH = 0.06, 0.5  # SE from the maximum: the range in which the exact Hessian is taken
 STEERED_ERROR = 1e-5  # SE by which the sample may correct the estimates
+STEERED_NOISE = 5  # standard deviations by which the sample may misjudge a third derivative
+STEERED_CAUTION = 10  # factor for a direction that the last step but one hardly moved in
 STEERED_VARIANCE = 1e-4  # relative change in a variance over the last step
 
 # Kinks and edges (roughness.py, evolution.py, case.py): tests/engine/test_irregular_fits.py

@@ -98,6 +98,7 @@ class Tally:
         self.reject(datasets[is_bad])
         return datasets[~is_bad]
 
+    @np.errstate(all="ignore")
     def verdict(self) -> Verdict:
         """All results with their matrices. The careful solver's replace the compiled one's."""
         count, size = self.x.shape
@@ -143,7 +144,7 @@ class Tally:
         slack = np.sqrt(max(self.context.settings.tol, tols.LANE_NOISE))
         is_same = np.allclose(point.value, value, rtol=tols.LANE_SAME_VALUE, atol=slack)
         if not (is_same and (np.abs(slope) < 10 * slack).all()):
-            raise changed_in_place("Working out the covariances of a large batch on a GPU")
+            raise changed_in_place("The first use of the covariances of a large batch from a GPU")
         return point
 
 
