@@ -37,11 +37,13 @@ def steer(whole: Batch, sample: Batch, share: float, x: np.ndarray, settings: Se
     if not _is_plain(guide, sample):
         return failure
     root, is_free = guide.root[0] * np.sqrt(share), np.outer(guide.free[0], guide.free[0])
-    # The sample's own steps have shown how fast the Hessian changes, and so how near is enough.
-    came, change = pilot.x - first.x, (pilot.information - first.information) * is_free / share
-    length = np.sqrt(came[0] @ pilot.information[0] @ came[0] / share)
-    near = np.nan_to_num(length / _excess(came, change, root, settings.tol))
-    near = np.clip(near, *tols.NEAR_ENOUGH)
+    near = tols.NEAR_ENOUGH
+    if whole.objective.is_on_device:  # where a Hessian costs two slopes, and is worth a risk
+        # The sample's own steps have shown how fast the Hessian changes, and so how near is enough.
+        came, change = pilot.x - first.x, (pilot.information - first.information) * is_free / share
+        length = np.sqrt(came[0] @ pilot.information[0] @ came[0] / share)
+        allowed = np.nan_to_num(length / _excess(came, change, root, settings.tol))
+        near = np.clip(allowed, near, tols.FURTHEST_NEAR)
     x = pilot.x + guide.model.step(guide.model.newton)
     contraction = np.sqrt(2 * size / share / whole.objective.rows)  # expected, of a step's error
     x, before, passes = _gradient_steps(whole, x, root, contraction, near, settings)
@@ -108,7 +110,7 @@ def _is_borne_out(
     # Beyond its share of the change's entries, which is sampling noise, the misfit may all lie
     # in one direction, of which the way has about one part in `size`.
     entry = np.linalg.norm(root.T @ change[0] @ root) / size
-    noise = tols.STEERED_NOISE * entry * min(1, 2 * size / np.sqrt(sample.objective.rows))
+    noise = tols.STEERED_NOISE * entry * 2 * size / np.sqrt(sample.objective.rows)
     return bool(tols.STEERED_CAUTION * size * (misfit - noise) < tols.STEERED_VARIANCE)
 
 
