@@ -145,8 +145,8 @@ class DeviceSolver:
         # Calls that took turns on a device would all end late, and hold their memory together.
         turns, records = {device: Lock() for device in devices}, list[Future[None]]()
 
-        def solved(call: _Call, state: _State) -> list[jax.Array]:
-            with turns[state.table.device]:
+        def solved(call: _Call, state: _State, device: jax.Device) -> list[jax.Array]:
+            with turns[device]:
                 return self._kernel(call, state)(state, objective.rules)
 
         def run(first: int, device: jax.Device) -> tuple[np.ndarray, np.ndarray, _State]:
@@ -155,18 +155,18 @@ class DeviceSolver:
             datasets, skipped = chosen[start : start + wide.lanes], first - start
             state = self._inputs(datasets, wide.lanes)
             state = _State(jax.device_put(state.table, device), placed(state.data, device))
-            table, *results = solved(wide, state)
+            table, *results = solved(wide, state, device)
             records.append(transfers().submit(self._record, wide, datasets, results, skipped))
             status = jax.device_get(results[0])[skipped : len(datasets)]
             slow = np.flatnonzero((status == Status.RUNNING) | (status == Status.LEVELLING))
             return datasets[skipped + slow], skipped + slow, state._replace(table=table)
 
-        def finish(datasets: np.ndarray, state: _State) -> None:
-            results = jax.device_get(solved(narrow, state)[1:])
+        def finish(device: jax.Device, datasets: np.ndarray, state: _State) -> None:
+            results = jax.device_get(solved(narrow, state, device)[1:])
             wait(list(records))  # which hold these datasets as stragglers
             self._record(narrow, datasets, results)
 
-        pools = {device: _Pool(objective.form, narrow.lanes, finish) for device in devices}
+        pools = {d: _Pool(objective.form, narrow.lanes, partial(finish, d)) for d in devices}
         places = list(zip(range(0, len(chosen), wide.lanes), cycle(devices)))
         chunks = ahead(run, places, 0 if objective.form.likelihood.calls_lapack else TRANSFERS)
         try:
