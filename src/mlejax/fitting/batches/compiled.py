@@ -273,9 +273,10 @@ def _solve(
         part = partial(jax.lax.dynamic_slice_in_dim, start_index=i * lanes, slice_size=lanes)
         derivatives = form.derivatives(form.map_own(part, data), lanes, absorb_zeros)
         lane, found = lockstep(derivatives, part(table, axis=1), rules, counts[1], "cpu")
-        parts = zip(results, [jnp.vstack(lane), found], strict=True)
+        parts = zip(results, [*jnp.split(jnp.vstack(lane), [3 + 2 * size]), found], strict=True)
         return [jax.lax.dynamic_update_slice_in_dim(a, new, i * lanes, 1) for a, new in parts]
 
-    return jax.lax.fori_loop(
-        0, counts[0], solve_group, [table, jnp.zeros((1 + size + size**2, room))]
-    )
+    # In two parts, since XLA would otherwise copy the whole table for each group.
+    blank = [*jnp.split(table, [3 + 2 * size]), jnp.zeros((1 + size + size**2, room))]
+    *parts, found = jax.lax.fori_loop(0, counts[0], solve_group, blank)
+    return [jnp.vstack(parts), found]
