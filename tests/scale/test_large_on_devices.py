@@ -76,6 +76,9 @@ def test_windows_allow_for_the_work_in_a_row(card, little_memory):
     assert fit.path.name == "blocks"
     assert_answer(fit, *least_squares(X, y))
     assert 2**18 < max(taken) <= 2**22
+    ridge = fit.refit(penalty=lambda beta: -400 * beta @ beta)  # of which each window has a share
+    expected = np.linalg.solve(X.T @ X + 1000 * np.eye(2), X.T @ y)
+    assert_allclose(ridge.params["beta"], expected, rtol=1e-7)
 
 
 @pytest.mark.parametrize("is_resident", [True, False])

@@ -94,9 +94,8 @@ def summed_derivatives(
             sums = on_tile(0) if tiling.rows == tiling.room else summed(on_tile, 0, tiles)
         else:
             each = map(on_tile, range(tiling.room // tiling.rows))
-            sums = _joint_sum(
-                jax.lax.optimization_barrier(reduce(partial(jax.tree.map, jnp.add), each))
-            )
+            added = reduce(partial(jax.tree.map, jnp.add), each)
+            sums = _joint_sum(jax.lax.optimization_barrier(added))
         total = reduce(jnp.add, jnp.unstack(_table(sums, size, tiling.lanes), axis=1))
         if any(scalars.literals.get(slot, 1) for slot in scalars.outputs):
             extras = [jnp.broadcast_to(r, (1, tiling.lanes)) for r in on_columns(scalars, *given)]

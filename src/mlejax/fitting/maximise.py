@@ -86,7 +86,7 @@ def _of_batch(task: Task, count: int) -> Estimates:
 
     tally = Tally(task.context, start.held, count, is_unusable)
     is_solved = np.zeros(count, bool)
-    wanted = options.progress or options.verbose or options.progress
+    wanted = options.verbose or options.progress
     with serial_blas, Progress(wanted, task.spec.title, " fits", count) as bar:
         if len(task.parts) > 1 and not task.likelihood.calls_lapack:  # compile on all cores
             list(in_parallel(lambda batch: batch[:1].at(start.x[:1]), task.batches))

@@ -62,20 +62,17 @@ def with_whole_datasets(data: PyTree, keywords: Keywords) -> tuple[PyTree, Keywo
 def divided(task: Task) -> Task:
     """A batch on several processes. If all have the same datasets, each is to solve a share."""
     assert isinstance(task.data, ManyDatasets)
-    datasets, start = task.data.datasets, task.start
-    leaves = [
-        *jax.tree.leaves(datasets.stacked.arguments),
-        datasets.stacked.weights,
-        start.x,
-        start.held,
+    datasets, likelihood = task.data.datasets, task.likelihood
+    arrays = [
+        task.start.x,
+        task.start.held,
+        datasets.bad,
+        *likelihood.arrays[len(likelihood.labels) :],
     ]
-    arrays = (
-        a
-        for leaf in leaves
-        for a in ((leaf.values, leaf.offsets) if isinstance(leaf, Ragged) else [leaf])
-    )
-    content = b"".join(fingerprint(np.asarray(a)).tobytes() for a in arrays if a is not None)
-    if _is_common(content + repr((task.count, datasets.bad.sum())).encode()):
+    arrays += map(np.asarray, likelihood.terms.program.literals.values())
+    for leaf in jax.tree.leaves((datasets.stacked.arguments, datasets.stacked.weights)):
+        arrays += [leaf.values, leaf.offsets] if isinstance(leaf, Ragged) else [leaf]
+    if _is_common(b"".join(fingerprint(np.asarray(array)).tobytes() for array in arrays)):
         return replace(task, is_divided=True)
     keys = Counter(chain(*exchanged([] if datasets.groups is None else datasets.keys.tolist())))
     if split := [key for key, holders in keys.items() if holders > 1]:

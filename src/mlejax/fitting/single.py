@@ -3,7 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from numpy.random import Generator
@@ -82,9 +81,10 @@ def _piloted(
     if point.value[0] == -np.inf or -1e-6 < solution.point.value[0] <= 0:
         return None
     first = diagnose(pilot, solution, point.x, quiet)
-    look_around = np.errstate(all="ignore")(
-        partial(_searched, pilot, first, point.x, options, quiet)
-    )
+
+    @np.errstate(all="ignore")
+    def look_around() -> Outcome:
+        return _searched(pilot, first, point.x, options, quiet)
 
     def on_all_rows(sketch: Verdict) -> Verdict | None:
         if not sketch.is_maximum[0]:
@@ -97,9 +97,8 @@ def _piloted(
 
     whole = problems.objective
     if whole.is_on_device and not whole.spans_processes and not first.causes.any():
-        with ThreadPoolExecutor(
-            1
-        ) as host:  # the search seldom finds more, so the device goes ahead
+        # The search seldom finds more, so the device need not wait for it.
+        with ThreadPoolExecutor(1) as host:
             searching, verdict = host.submit(look_around), on_all_rows(first)
         sketch, rivals = searching.result()
         verdict = verdict if sketch is first else on_all_rows(sketch)

@@ -74,10 +74,8 @@ class BlockObjective(Objective):
         assert likelihood.rows is not None
         self.likelihood, self.form, self.checked = likelihood, likelihood.rows, checked
         self.feed, self.all_rows = feed, feed.count
-        self.is_on_device, self.spans_processes = (
-            feed.platform != "cpu",
-            isinstance(feed, ProcessFeed),
-        )
+        self.is_on_device = feed.platform != "cpu"
+        self.spans_processes = isinstance(feed, ProcessFeed)
         self.tables = tuple(np.asarray(likelihood.arrays[i]) for i in self.form.tables)
         size = likelihood.size
         self._cost_per_row = operations(self.form.row) * (1 + size) + size**2 / 4
@@ -107,10 +105,8 @@ class BlockObjective(Objective):
             def working_bytes(size: int) -> int:
                 return self._kernels_for(size).working_bytes(*given, own, block, share)
 
-            row_bytes = (
-                _ARRAYS_AT_ONCE * 8 * max(widest(self.form.row), len(x) * (kind == Kind.SCORES))
-            )
-            size = window_rows(block, row_bytes, working_bytes, room_on([device]))
+            width = max(widest(self.form.row), len(x) if kind == Kind.SCORES else 0)
+            size = window_rows(block, 8 * _ARRAYS_AT_ONCE * width, working_bytes, room_on([device]))
             for part in windows(block, size):
                 yield self._kernels_for(size)(*given, own, part, share), part
 

@@ -59,9 +59,8 @@ class DevicePass:
 
         def kernel(size: int) -> Kernel:
             name = self.plan.kind, size, length, self.plan.by_roots
-            return self.kernel_for(
-                name, partial(window_sums, replace(self.plan, size=size)), arguments
-            )
+            sums = partial(window_sums, replace(self.plan, size=size))
+            return self.kernel_for(name, sums, arguments)
 
         def working_bytes(size: int) -> int:
             return kernel(size).working_bytes(*arguments)

@@ -3,7 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from itertools import cycle
+from itertools import cycle, pairwise
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -155,12 +156,9 @@ class UploadFeed(_DeviceFeed):
         if to_host:
             return _on_host(part.columns, part.weights)
         # A sample must not wait in line behind the data that it was taken from.
-        count = max(1, min(len(self.devices), count))
-        shares = (
-            slice(i * part.count // count, (i + 1) * part.count // count) for i in range(count)
-        )
-        arrays = part.columns, part.weights
-        pieces = (jax.tree.map(lambda array, rows=rows: array[rows], arrays) for rows in shares)
+        shares = min(len(self.devices), part.count)
+        edges, arrays = np.arange(shares + 1) * part.count // shares, (part.columns, part.weights)
+        pieces = (jax.tree.map(itemgetter(slice(*own)), arrays) for own in pairwise(edges))
         return ResidentFeed(list(map(sent, pieces, self.devices)))
 
 

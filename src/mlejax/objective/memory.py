@@ -10,7 +10,7 @@ from mlejax.objective.uploads import shelf
 from mlejax.trace.jax_internals import is_out_of_memory
 
 T = TypeVar("T")
-_MOST_WORKING_BYTES = 1.9e9  # kernels that take more are no quicker
+_MOST_WORKING_BYTES = 1.9e9  # enough for a window to outweigh its launches
 _WORKING_SHARE = 1 / 8  # of a smaller device
 _RETRIES, _SHRINKAGE = 4, 4
 _LEAST_SAVING = 0.25  # of a kernel's memory, for which a smaller size is worth having

@@ -33,7 +33,7 @@ def window_rows(
 def window(block: Block, first: jax.Array | int, size: int, xp: ModuleType = np) -> Block:
     """`block` with the span of the `size` rows from `first`. The last window slides back."""
     start = xp.minimum(first, len(block.first) - size)
-    span = start, xp.maximum(first, block.span[1]) - start, block.span[2] - start
+    span = start, xp.maximum(first, block.span[1]) - start, xp.minimum(block.span[2] - start, size)
     return block._replace(span=xp.stack(span))
 
 

@@ -38,7 +38,7 @@ def steer(whole: Batch, sample: Batch, share: float, x: np.ndarray, settings: Se
         return failure
     root, is_free = guide.root[0] * np.sqrt(share), np.outer(guide.free[0], guide.free[0])
     near = tols.NEAR_ENOUGH
-    if whole.objective.is_on_device:  # where a Hessian costs two slopes, and is worth a risk
+    if whole.objective.is_on_device:  # where a Hessian reads only twice what a slope does
         # The sample's own steps have shown how fast the Hessian changes, and so how near is enough.
         came, change = pilot.x - first.x, (pilot.information - first.information) * is_free / share
         length = np.sqrt(came[0] @ pilot.information[0] @ came[0] / share)

@@ -121,12 +121,10 @@ class LaneObjective(Objective):
         """`function` compiled, where it takes this objective's form and `absorbs_zeros` first."""
         name = name, signature(arguments), self.absorbs_zeros
         if name not in self._solvers:
-            trace = partial(
-                jax.make_jaxpr(partial(function, self.form, self.absorbs_zeros)), *arguments
-            )
+            traced = jax.make_jaxpr(partial(function, self.form, self.absorbs_zeros))
             key = self.form.key and (self.form.key, "lockstep", self.form.rows, name)
             style = Style(options=compiler_options(self.form.platform, is_serial=True))
-            self._solvers[name] = kernel(key, trace, style)
+            self._solvers[name] = kernel(key, partial(traced, *arguments), style)
         return self._solvers[name]
 
     def placer(self) -> Callable[[Lanes, jax.Device], Lanes]:
