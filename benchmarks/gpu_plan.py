@@ -142,7 +142,7 @@ def recorded(runs: bool = True) -> Iterator[Ledger]:
 
 
 def pytest_configure() -> None:
-    """With ``pytest -p benchmarks.gpu_plan``, each kernel of the card must compile for an H100."""
+    """With ``pytest -p benchmarks.gpu_plan``, kernels are compiled and sized for an H100."""
     ledger, plain = Ledger(), Compiled.__call__
 
     def call(kernel: Compiled, *arguments: object) -> Any:
@@ -151,6 +151,7 @@ def pytest_configure() -> None:
         return plain(kernel, *arguments)
 
     Compiled.__call__ = call
+    Compiled.working_bytes = lambda *given: ledger.working_bytes(*given)
 
 
 def _design(rows: int, columns: int) -> np.ndarray:

@@ -165,15 +165,13 @@ def test_a_function_of_jaxs_that_is_handed_user_code_is_recognised(name):
 
 
 def test_the_functions_handed_to_custom_root_cannot_change_unseen():
-    def root(slope):
-        return lambda x: lax.custom_root(lambda y: slope * y - x, x, lambda f, y: y, lambda g, y: y)
+    def root(x):
+        return lax.custom_root(lambda y: 2 * y - x, x, lambda f, y: y, lambda g, y: y)
 
-    first, second = program(root(1.0), X), program(root(2.0), X)
+    op = program(root, X).ops[-1]
 
-    if jax.__version_info__ < (0, 12):
-        assert internals.calls_user_code(internals.called_jaxpr(first.ops[-1].params))
-    else:  # it is a primitive, which holds them
-        assert first.key != second.key
+    assert op.name in internals.CUSTOM_RULES
+    assert internals.calls_user_code(internals.called_jaxpr(op.params))
 
 
 def test_an_equation_knows_the_users_line():
