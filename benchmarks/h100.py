@@ -15,9 +15,8 @@ import jax
 import nvidia
 from jax.experimental import topologies
 
-os.environ["XLA_FLAGS"] = (
-    f"--xla_gpu_cuda_data_dir={next(iter(nvidia.__path__))}/cu13 --xla_gpu_autotune_level=0"
-)
+_FLAGS = f"--xla_gpu_cuda_data_dir={next(iter(nvidia.__path__))}/cu13 --xla_gpu_autotune_level=0"
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {_FLAGS}"
 jax.config.update("jax_platforms", "cpu")
 
 _SPECIFICATION = """

@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Any device but the first CPU gets the code of a GPU, so a second one can stand in for a card.
 jax.config.update("jax_num_cpu_devices", 2)
+gc.set_threshold(100_000)  # tracing makes objects by the million
 OPTIONAL = [
     "cloudpickle",
     "equinox",
